@@ -161,7 +161,7 @@ class Soak:
     def _progress(self) -> None:
         if self._running:
             request_id, request = self._advance()
-            self._step([(request.worker, messages.Report([(request_id, request.counts)], []))])
+            self._step([(request.worker, messages.Report([(request_id, request.counts)]))])
             self._commit()
 
     def _finish(self) -> None:

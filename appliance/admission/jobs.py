@@ -37,6 +37,8 @@ class Job(Struct, frozen=True):
     deadline: float
     # The only engines that will do, which may change while it waits. None: any.
     engines: Container[int] | None = None
+    # Otherwise it is refused when no engine is open to it now.
+    may_queue: bool = True
 
 
 class EngineInfo(Struct, frozen=True):

@@ -270,8 +270,12 @@ class PoolScheduler:
             pool = pool or self._pressure(now)
             queue = self._queue_of(ticket)
             self._deadlines.put(ticket.job.id, ticket.job.deadline)
-            if not self._rotation.ready and not self._may_wait_for_start(now, ticket):
+            if not self._rotation.ready and not (
+                self._may_wait_for_start(now, ticket) and ticket.job.may_queue
+            ):
                 self._refuse_cold(now, ticket)
+            elif not ticket.job.may_queue:
+                self._refuse_queued(ticket, "saturated", pool)
             elif self._rotation.ready and queue is self._interactive:
                 if victim := self._shedder.victim(now, queue, ticket, pool):
                     self._refuse_queued(victim, "saturated", pool)

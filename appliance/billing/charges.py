@@ -39,6 +39,8 @@ class OpenRequest(Struct, kw_only=True, gc=False):
     output_nano: int
     hold_nano: int
     counted_prompt_tokens: int
+    batch_id: str | None = None
+    traceparent: str | None = None
     engine_id: int | None = None
     queue_us: int | None = None
     prompt_tokens: int | None = None
@@ -92,6 +94,8 @@ def charge_for(request: OpenRequest, outcome: Outcome, *, doubted: bool = False)
     if (
         request.engine_id is None
         or outcome == "refused"
+        # A line of a batch is run again until it is answered.
+        or (request.batch_id is not None and outcome != "completed")
         or (outcome in _FREE_WITHOUT_OUTPUT and not output)
     ):
         return Charge()

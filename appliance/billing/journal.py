@@ -34,7 +34,7 @@ _MOVE_MONEY = """
 _CARRIED = (
     *("id", "tenant_id", "key_id", "tier", "endpoint", "streamed", "admitted_at", "queue_us"),
     *("model", "model_id", "arm", "rollout_id", "adapter_id", "pool_id", "engine_id"),
-    *("price_id", "input_nano", "cached_nano", "output_nano"),
+    *("price_id", "input_nano", "cached_nano", "output_nano", "batch_id", "traceparent"),
 )
 _carried = attrgetter(*_CARRIED)
 _COLUMNS = (*_CARRIED, *Charge.__struct_fields__, *Ending.__struct_fields__, "settled_at", "day")

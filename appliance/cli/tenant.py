@@ -25,7 +25,7 @@ from appliance.client.connection import Connection
 from appliance.tenants.overview import TenantOverview
 from appliance.tenants.reservations import Reservation
 from appliance.tenants.standing import Resume, Stop
-from appliance.tenants.tenants import NewTenant, TermsChange, Tier
+from appliance.tenants.tenants import CacheSplit, NewTenant, TermsChange, Tier
 
 
 def _finite(_context: click.Context, _option: click.Parameter, value: float | None) -> float | None:
@@ -33,6 +33,16 @@ def _finite(_context: click.Context, _option: click.Parameter, value: float | No
         raise click.BadParameter("Give a number, like 1 or 2.5.")
     return value
 
+
+_SWITCHES = {
+    "always-usage": "End every stream with its usage, asked for or not.",
+    "share-cache": "Let all its keys use one prefix cache. Each can then tell what another sent.",
+    "padded": "Stream in frames of one size on a fixed cadence.",
+    "early-429": "Answer 429 at once where a request would queue or get a 503.",
+    "lenient": "Drop unknown request fields, and name them in X-Ignored-Fields.",
+    "embed-token-ids": "Take token ids on /v1/embeddings.",
+    "remember-responses": "Keep Responses in memory for previous_response_id. At first, on.",
+}
 
 _terms_options = options(
     click.option("--tier", type=click.Choice(get_args(Tier)), help="At first, shared."),
@@ -44,10 +54,14 @@ _terms_options = options(
     click.option(
         "--credit-line", "credit_line_nano", type=AMOUNT, help="How far the balance may go below 0."
     ),
+    *(
+        click.option(f"--{name}/--no-{name}", default=None, help=meaning)
+        for name, meaning in _SWITCHES.items()
+    ),
     click.option(
-        "--always-usage/--no-always-usage",
-        default=None,
-        help="End every stream with its usage, asked for or not.",
+        "--split-cache",
+        type=click.Choice(get_args(CacheSplit)),
+        help="Keep a prefix cache for each end user, or for each request. At first, none.",
     ),
     click.option("--contact", help="Whom to write to."),
     click.option("--external-id", help="Its id in your own systems."),
@@ -250,7 +264,12 @@ def _describe(shown: TenantOverview) -> str:
     optional = {
         "Reserved": ", ".join(reserved),
         "Dedicated pools": ", ".join(shown.dedicated_pools),
-        "Always usage": "yes" if shown.always_usage else None,
+        **{
+            name.replace("-", " ").capitalize(): "yes"
+            for name in _SWITCHES
+            if getattr(shown, name.replace("-", "_"))
+        },
+        "Split cache": None if shown.split_cache == "none" else f"by {shown.split_cache}",
         "Contact": shown.contact,
         "External id": shown.external_id,
     }

@@ -12,20 +12,14 @@ from granian.log import LogLevels
 from granian.server.embed import Server
 
 from appliance.client.controller_process import LOCK_NAME
-from appliance.controller.adapter_loop import run_adapters
 from appliance.controller.app import create_app
 from appliance.controller.backend import Backend
-from appliance.controller.books_loop import run_books
-from appliance.controller.fleet_loop import run_fleet
-from appliance.controller.gate_loop import run_gates
-from appliance.controller.rollout_loop import run_rollouts
-from appliance.controller.sunset_loop import run_sunsets
-from appliance.controller.webhook_loop import run_webhooks
+from appliance.controller.loops import start_loops
 from appliance.errors import Conflict, TokenboothError
 from appliance.host.home import Home
 from appliance.host.locks import Lock
 from appliance.host.settings import Settings, running_settings
-from appliance.observe.logs import log_to_stderr
+from appliance.observe.logs import log_to_stderr, set_level
 from appliance.store.database import Store
 
 log = logging.getLogger("appliance.controller")
@@ -35,6 +29,7 @@ _STOP_SECONDS = 8.0
 
 def main(home: Home) -> int:
     settings = running_settings(home)
+    set_level(settings.logs.level)
     Store(home.store).close()
     home.prepare()
     # The kernel frees it when the process ends, after any write that is still under way.
@@ -60,15 +55,7 @@ async def _run(home: Home, settings: Settings) -> int:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     server = _server(home, settings)
     api = asyncio.create_task(server.serve(), name="the admin API")
-    loops = [
-        asyncio.create_task(run_adapters(Backend(home, settings)), name="the adapters' loop"),
-        asyncio.create_task(run_fleet(home, settings), name="the fleet loop"),
-        asyncio.create_task(run_books(home), name="the books' loop"),
-        asyncio.create_task(run_gates(Backend(home, settings)), name="the gate's loop"),
-        asyncio.create_task(run_rollouts(home, settings), name="the rollouts' loop"),
-        asyncio.create_task(run_sunsets(home), name="the sunsets' loop"),
-        asyncio.create_task(run_webhooks(Backend(home, settings)), name="the webhooks' loop"),
-    ]
+    loops = start_loops(home, settings)
     asked = asyncio.create_task(stopping.wait())
     ended, _ = await asyncio.wait([api, *loops, asked], return_when=asyncio.FIRST_COMPLETED)
     died = ended - {asked}

@@ -13,18 +13,25 @@ from litestar.types import Message, Scope
 from appliance.client.failures import LAGGING_HEADER, Failure, FailureBody, to_wire
 from appliance.controller import (
     adapter_routes,
+    alert_routes,
+    batch_routes,
     books_routes,
     credit_routes,
     fleet_routes,
     gate_routes,
     gpu_routes,
     import_routes,
+    isolation_routes,
     key_routes,
     model_routes,
     operator_routes,
     price_routes,
     rollout_routes,
+    screen_routes,
+    service_routes,
+    slo_routes,
     tenant_routes,
+    usage_routes,
     webhook_routes,
 )
 from appliance.controller.access import guard, provide_call
@@ -48,6 +55,13 @@ ROUTES = [
     *model_routes.ROUTES,
     *gate_routes.ROUTES,
     *rollout_routes.ROUTES,
+    *isolation_routes.ROUTES,
+    *batch_routes.ROUTES,
+    *usage_routes.ROUTES,
+    *slo_routes.ROUTES,
+    *alert_routes.ROUTES,
+    *screen_routes.ROUTES,
+    *service_routes.ROUTES,
 ]
 
 

@@ -24,7 +24,7 @@ from appliance.gateway.app import create_app
 from appliance.gateway.worker import Worker
 from appliance.host.home import Home
 from appliance.host.settings import Settings, running_settings
-from appliance.observe.logs import log_to_stderr
+from appliance.observe.logs import log_to_stderr, set_level
 from appliance.tenants.salts import read_master_secret
 
 log = logging.getLogger("appliance.gateway")
@@ -100,6 +100,7 @@ def main(root: str, port: str) -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     home = Home(Path(root))
     settings, master_secret = running_settings(home), read_master_secret(home.master_secret)
+    set_level(settings.logs.level)
     desk_id = secrets.token_hex(6)
     desk_socket = home.sockets / f"desk-{desk_id}"
     arguments = [root, desk_id, str(desk_socket), f"http://{HOST}:{port}"]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct, structs
 
 from appliance import clock
-from appliance.gateway.catalog import Catalog, KeyEntry, TenantEntry
+from appliance.gateway.catalog import Catalog, KeyEntry, TenantEntry, trust_group
 from appliance.gateway.messages import Barred
 from appliance.protocol.errors import ApiError, api_error
 
@@ -16,6 +16,11 @@ class Holder(Struct, frozen=True, gc=False):
 
     key: KeyEntry
     tenant: TenantEntry
+
+    @property
+    def trust_group(self) -> tuple[str, int]:
+        """With its generation."""
+        return trust_group(self.tenant, self.key)
 
     def has(self, scope: str) -> bool:
         return scope in self.key.scopes.split()

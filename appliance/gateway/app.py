@@ -1,19 +1,22 @@
 """The public app of one worker."""
 
-from litestar import Litestar, Response, asgi, route
-from litestar.datastructures import State
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from functools import partial
 
-from appliance.gateway import account_routes, feedback_routes, key_routes, model_routes
-from appliance.gateway.reply import Reply
-from appliance.gateway.responses import (
-    WRONG_METHOD,
-    AnyRequest,
-    respond,
-    respond_to_error,
-    worker_of,
+from litestar import Litestar, Response, route
+from litestar.datastructures import State
+
+from appliance.gateway import (
+    account_routes,
+    batch_routes,
+    canary,
+    feedback_routes,
+    key_routes,
+    model_routes,
 )
+from appliance.gateway.dialects import anthropic, responses
+from appliance.gateway.dialects.openai import OpenAiDialect
+from appliance.gateway.parts import inference_route
+from appliance.gateway.responses import AnyRequest, respond, respond_to_error, worker_of
 from appliance.gateway.store_pool import StorePool
 from appliance.gateway.worker import Worker
 from appliance.protocol.errors import api_error
@@ -32,26 +35,12 @@ async def ready(request: AnyRequest) -> Response[bytes]:
     return respond(request, {"status": "ready"})
 
 
-def _inference_route(worker: Worker, endpoint: Endpoint) -> ASGIRouteHandler:
-    """Raw ASGI, because this is the path that every token takes."""
-
-    @asgi(endpoint.value, copy_scope=False)
-    async def infer(scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(dict(scope["headers"]), receive, send)
-        if scope.get("method") == "POST":
-            await worker.serve(endpoint, reply)
-        else:
-            reply.headers.append((b"allow", b"POST"))
-            await reply.fail(WRONG_METHOD)
-
-    return infer
-
-
 def create_app(worker: Worker) -> Litestar:
-    inference = [_inference_route(worker, endpoint) for endpoint in Endpoint]
+    parts = [feature.part(worker) for feature in (responses, anthropic, batch_routes, canary)]
     return Litestar(
         [
-            *inference,
+            *(inference_route(worker, e.value, partial(OpenAiDialect, e)) for e in Endpoint),
+            *(route for part in parts for route in part.routes),
             live,
             ready,
             *model_routes.ROUTES,
@@ -60,7 +49,7 @@ def create_app(worker: Worker) -> Litestar:
             *feedback_routes.ROUTES,
         ],
         state=State({"worker": worker, "store_pool": StorePool(worker.home)}),
-        lifespan=[worker.running()],
+        lifespan=[worker.running(), *(span for part in parts for span in part.lifespan)],
         exception_handlers={Exception: respond_to_error},
         logging_config=None,
         openapi_config=None,

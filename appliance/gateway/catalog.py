@@ -1,6 +1,6 @@
 """The gateway's copy of the configuration. The desk reads it from the store and tells workers."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -33,6 +33,14 @@ class TenantEntry(_Limited, frozen=True, kw_only=True):
     budget_nano: int | None
     credit_line_nano: int
     always_usage: bool
+    share_cache: bool = False
+    cache_generation: int = 1
+    split_cache: Literal["none", "user", "request"] = "none"
+    padded: bool = False
+    early_429: bool = False
+    lenient: bool = False
+    embed_token_ids: bool = False
+    remember_responses: bool = True
     streams_cut_at: Micros | None
 
 
@@ -48,6 +56,48 @@ class KeyEntry(_Limited, frozen=True, kw_only=True):
     spend_limit_monthly: bool
     expires_at: Micros | None
     revoked_at: Micros | None
+
+
+def trust_group(tenant: TenantEntry, key: KeyEntry) -> tuple[str, int]:
+    """With its generation."""
+    if tenant.share_cache:
+        return f"tenant-{tenant.id}", tenant.cache_generation
+    return key.trust_group, key.generation
+
+
+def _canary(number: int) -> tuple[TenantEntry, KeyEntry]:
+    name = f"canary-{number}"
+    unlimited: dict[str, Any] = dict.fromkeys(_Limited.__struct_fields__)
+    tenant = TenantEntry(
+        id=-number,
+        name=name,
+        state="active",
+        tier="dedicated",
+        weight=1,
+        budget_nano=None,
+        credit_line_nano=0,
+        always_usage=True,
+        streams_cut_at=None,
+        **unlimited,
+    )
+    return tenant, KeyEntry(
+        id=name,
+        tenant_id=tenant.id,
+        sha256=b"",
+        scopes="inference",
+        models=None,
+        trust_group=name,
+        generation=1,
+        spend_limit_nano=None,
+        spend_limit_monthly=False,
+        expires_at=None,
+        revoked_at=None,
+        **unlimited,
+    )
+
+
+# The canary's two tenants. They are in no store, and no API key is theirs.
+CANARIES = (_canary(1), _canary(2))
 
 
 class CatalogUpdate(Struct, frozen=True, array_like=True, tag=True):
@@ -70,6 +120,7 @@ class Catalog:
         self.tenant_limits: dict[int, Limits] = {}
         self.key_limits: dict[str, Limits] = {}
         self.offer = OfferIndex(Offer())
+        self.tenant_limits.update({tenant.id: Limits() for tenant, _ in CANARIES})
 
     def apply(self, update: CatalogUpdate) -> None:
         self.revision = update.revision

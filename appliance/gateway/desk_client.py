@@ -12,7 +12,7 @@ from appliance.gateway.catalog import CatalogUpdate
 from appliance.gateway.link import Link
 from appliance.protocol.errors import GATEWAY_RESTARTING, ApiError
 
-Notice = messages.Cut | messages.Barred | messages.Unbarred | CatalogUpdate
+Notice = messages.Cut | messages.Barred | messages.Unbarred | messages.Retiring | CatalogUpdate
 Verdict = messages.Dispatched | messages.Refused
 
 _decode = msgspec.msgpack.Decoder(list[messages.ToWorker]).decode

@@ -26,6 +26,7 @@ class EngineConnection(asyncio.Protocol):
         self.status = 0
         self.complete = False
         self.closed = False
+        self.gathered = False
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -55,9 +56,10 @@ class EngineConnection(asyncio.Protocol):
         return body
 
     async def read_all(self, body: bytes = b"") -> bytes:
+        pieces = [body]
         while self._body or not self.complete:
-            body += await self.read()
-        return body
+            pieces.append(await self.read())
+        return b"".join(pieces)
 
     def wake(self) -> None:
         waiter, self._waiter = self._waiter, None

@@ -2,21 +2,29 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from appliance import clock
 from appliance.admission.scheduler import Failure
-from appliance.billing.charges import Ending, Outcome
+from appliance.billing.charges import Charge, Ending, Outcome
 from appliance.gateway import messages
+from appliance.gateway.bodies import BodyRoom
 from appliance.gateway.desk_client import DeskClient
+from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.engine_client import EngineConnection, Engines
+from appliance.gateway.errands import Errand
 from appliance.gateway.order import Order
-from appliance.gateway.relay import EngineFailed, Relay
+from appliance.gateway.padded_relay import PaddedRelay
+from appliance.gateway.relay import EmbeddingRelay, EngineFailed, Relay
 from appliance.gateway.reply import Reply, limit_headers
-from appliance.host.settings import DeadlineSettings
+from appliance.gateway.tally import Line, Tally
+from appliance.host.settings import Settings
 from appliance.protocol import errors
 from appliance.protocol.errors import ApiError, Fault
+from appliance.protocol.field_policy import Endpoint
 from appliance.protocol.meter import Counts
 
 log = logging.getLogger(__name__)
@@ -35,34 +43,47 @@ _TOO_SLOW = Fault("client_too_slow", "The client stopped reading, so the answer 
 _NO_FIRST_TOKEN = Fault("first_token_timeout", "The engine gave no first token in time.")
 _STALLED = Fault("engine_stalled", "The engine stopped making progress. Try again.")
 _LONGEST_LOOK_SECONDS = 5.0
+# The desk holds work back from an engine that has much to read, so it hears at once of these.
+_LONG_PROMPT = 1024
+_TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_NO_ERRAND = Errand()
+
+
+class Post(NamedTuple):
+    """What all of a worker's exchanges share."""
+
+    desk: DeskClient
+    engines: Engines
+    bodies: BodyRoom
+    tally: Tally
+    settings: Settings
 
 
 class Exchange:
     def __init__(
         self,
         order: Order,
+        dialect: Dialect,
         reply: Reply,
-        desk: DeskClient,
-        engines: Engines,
-        deadlines: DeadlineSettings,
-        *,
+        post: Post,
         started: float,
         total_seconds: float,
+        errand: Errand | None = None,
         on_dispatch: Callable[[], None] | None = None,
     ) -> None:
+        self.id = reply.request_id
         self._order = order
+        self._path = dialect.path
         self._reply = reply
-        self._desk = desk
-        self._engines = engines
-        self._deadlines = deadlines
+        self._post = post
+        self._desk = post.desk
+        self._engines = post.engines
+        self._deadlines = post.settings.deadlines
         self._started = started
         self._total_seconds = total_seconds
+        self._errand = errand or _NO_ERRAND
         self._on_dispatch = on_dispatch
-        self._relay = Relay(
-            order,
-            reply,
-            lambda counts: desk.send(messages.Report([(reply.request_id, counts)], [])),
-        )
+        self._relay = self._choose_relay(dialect)
         self._connection: EngineConnection | None = None
         self._dispatched_at = 0.0
         self._at_desk = self._reached_engine = self._looking = False
@@ -75,12 +96,15 @@ class Exchange:
         watching = asyncio.create_task(self._watch_client())
         try:
             fault = await self._try_to_answer()
-            charge = await self._desk.finish(self._finish(fault)) if self._at_desk else None
+            finish = self._finish(fault)
+            charge = await self._desk.finish(finish) if self._at_desk else None
             if fault is None and charge is not None:
+                self._log(finish.ending, charge)
                 await self._relay.conclude(charge)
             else:
                 fault = fault or errors.GATEWAY_RESTARTING
-                await self._reply.fail(fault, partial=self._relay.delivered > 0)
+                self._log(self._finish(fault).ending, charge or Charge())
+                await self._relay.fail(fault)
         finally:
             watching.cancel()
 
@@ -120,6 +144,24 @@ class Exchange:
                 relay.keep_alive_due = True
                 connection.wake()
 
+    def _choose_relay(self, dialect: Dialect) -> Relay:
+        order, request = self._order, self._order.request
+        parts = order, dialect, self._reply, self._first_token_came
+        if request.endpoint is Endpoint.EMBED:
+            return EmbeddingRelay(*parts)
+        padded = order.holder.tenant.padded if request.padded is None else request.padded
+        if padded and request.stream:
+            return PaddedRelay(*parts, self._post.settings.padding)
+        return Relay(*parts)
+
+    def _first_token_came(self) -> None:
+        """It will not be retried now."""
+        self._order.request.forget_prompt()
+        self._post.bodies.release(self.id)
+        meter = self._relay.meter
+        if self._order.prompt_tokens >= _LONG_PROMPT and not meter.finished:
+            self._desk.send(messages.Report([(self.id, meter.counts())]))
+
     def _keep_alive_time(self) -> float:
         """The status line is held back a while, so that an engine's refusal is a real status."""
         if self._reply.begun:
@@ -157,7 +199,7 @@ class Exchange:
             task.uncancel()
             return self._interruption or errors.GATEWAY_RESTARTING
         except Exception:
-            log.exception("Request %s failed.", self._reply.request_id)
+            log.exception("Request %s failed.", self.id)
             return errors.INTERNAL_ERROR
         finally:
             self._task = None
@@ -171,15 +213,16 @@ class Exchange:
             self._say_if_lowered(verdict)
             if self._on_dispatch is not None:
                 self._on_dispatch()
+                self._on_dispatch = None
         while isinstance(verdict, messages.Dispatched):
             try:
                 await self._carry_from(verdict)
                 return
             except EngineFailed as failed:
-                if self._relay.meter.begun:
+                if self._relay.meter.begun or self._errand.engine_id is not None:
                     self._failure = failed.failure
                     raise ApiError(errors.ENGINE_FAILED) from None
-                retry = messages.Retry(self._reply.request_id, failed.failure)
+                retry = messages.Retry(self.id, failed.failure)
             self._reached_engine = False
             verdict = await self._desk.ask(retry)
         self._at_desk = False
@@ -209,14 +252,15 @@ class Exchange:
 
     def _admission(self) -> messages.Admit:
         order, request, target = self._order, self._order.request, self._order.target
+        trace = self._reply.sent_headers.get(b"traceparent")
         return messages.Admit(
-            id=self._reply.request_id,
+            id=self.id,
             key_id=order.holder.key.id,
             model_id=target.version.id,
             arm=target.arm,
             rollout_id=target.rollout_id,
             adapter_id=target.adapter.id if target.adapter else None,
-            endpoint=request.endpoint.value,
+            endpoint=self._path,
             streamed=request.stream,
             prompt_tokens=order.prompt_tokens,
             sequences=request.prompt_count * request.n,
@@ -224,6 +268,9 @@ class Exchange:
             prefix=order.prefix,
             fingerprint=order.fingerprint,
             seconds_left=self._started + self._total_seconds - time.monotonic(),
+            batch_id=self._errand.batch_id,
+            engine_id=self._errand.engine_id,
+            traceparent=trace.decode() if trace and _TRACEPARENT.fullmatch(trace) else None,
         )
 
     def _say_if_lowered(self, dispatched: messages.Dispatched) -> None:
@@ -254,7 +301,27 @@ class Exchange:
         )
         counts = relay.meter.counts(output) if self._reached_engine else None
         failure = "crashed" if fault in (_STALLED, _NO_FIRST_TOKEN) else self._failure
-        return messages.Finish(self._reply.request_id, ending, counts, failure)
+        return messages.Finish(self.id, ending, counts, failure)
+
+    def _log(self, ending: Ending, charge: Charge) -> None:
+        holder = self._order.holder
+        self._post.tally.log(
+            Line(
+                request_id=self.id,
+                endpoint=self._path,
+                status=ending.status,
+                error_code=ending.error_code,
+                tenant=holder.tenant.name,
+                key_id=holder.key.id,
+                model=self._order.target.public_name,
+                prompt_tokens=charge.prompt_tokens,
+                cached_tokens=charge.cached_tokens,
+                completion_tokens=charge.completion_tokens,
+                cost_nano=charge.cost_nano,
+                first_token_us=ending.first_token_us,
+                duration_us=ending.duration_us,
+            )
+        )
 
 
 def _micros(seconds: float) -> int:

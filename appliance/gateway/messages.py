@@ -34,10 +34,14 @@ class Admit(_Message, frozen=True, kw_only=True):
     fingerprint: bytes
     # What is left of the request's total deadline.
     seconds_left: float
+    batch_id: str | None = None
+    # Set by the canary, whose request goes to this engine at once or is refused.
+    engine_id: int | None = None
+    traceparent: str | None = None
 
     @property
     def is_billed(self) -> bool:
-        return self.arm != "shadow"
+        return self.arm != "shadow" and self.arm != "canary"
 
 
 class Retry(_Message, frozen=True):
@@ -48,10 +52,19 @@ class Retry(_Message, frozen=True):
 
 
 class Report(_Message, frozen=True):
-    """Once a second: the counts that have changed, and the refusals that a worker made itself."""
+    """Once a second: the counts that have changed."""
 
     progress: list[tuple[str, Counts]]
-    refusals: list[tuple[int, str, int]]
+
+
+class Refusals(_Message, frozen=True):
+    """Once a second: those that a worker made itself."""
+
+    # Tenant, code and how many.
+    counts: list[tuple[int, str, int]]
+    # Request, tenant and code, of a few.
+    samples: list[tuple[str, int, str]] = []
+    unknown_fields: dict[str, int] = {}
 
 
 class Finish(_Message, frozen=True):
@@ -106,5 +119,9 @@ class Unbarred(_Message, frozen=True):
     tenant_id: int
 
 
-ToDesk = Admit | Retry | Report | Finish
-ToWorker = Dispatched | Refused | Settled | Cut | Barred | Unbarred | CatalogUpdate
+class Retiring(_Message, frozen=True):
+    """This desk will admit no more, so stop the work that another gateway can take up."""
+
+
+ToDesk = Admit | Retry | Report | Refusals | Finish
+ToWorker = Dispatched | Refused | Settled | Cut | Barred | Unbarred | Retiring | CatalogUpdate

@@ -98,6 +98,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     aliases: tuple[tuple[str, str], ...] = ()
     # Tenant, name and version.
     pins: tuple[tuple[int, str, int], ...] = ()
+    in_maintenance: bool = False
 
 
 class OfferIndex:

@@ -5,19 +5,21 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from email.utils import format_datetime
 from typing import Any
+from urllib.parse import quote
 
 from appliance import clock
 from appliance.admission.limiter import Allowance
 from appliance.gateway.request_ids import new_request_id
 from appliance.gateway.resolving import Target
 from appliance.protocol.envelope import event
-from appliance.protocol.errors import CLIENT_LEFT, ApiError, Fault, api_error
+from appliance.protocol.errors import Fault
 
 Headers = list[tuple[bytes, bytes]]
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
 _PROXY_SECONDS = 5.0
+_LONGEST_HEADER = 2048
 _JSON = [(b"content-type", b"application/json")]
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,8 +30,8 @@ _EVENT_STREAM = [
 
 
 def id_headers(request_id: str, sent: Mapping[bytes, bytes]) -> Headers:
-    """An id that the client sent is only echoed."""
-    headers = [(b"x-request-id", request_id.encode())]
+    """An id that the client sent is only echoed. Hugging Face bills by `Inference-Id`."""
+    headers = [(b"x-request-id", request_id.encode()), (b"inference-id", request_id.encode())]
     theirs = sent.get(b"x-client-request-id") or sent.get(b"x-request-id")
     if theirs and len(theirs) <= 512 and theirs.isascii():
         headers.append((b"x-client-request-id", theirs))
@@ -67,11 +69,19 @@ def version_headers(target: Target) -> Headers:
     return headers
 
 
+def ignored_header(names: list[str]) -> Headers:
+    """The names are the client's, so they are cut short and percent-encoded."""
+    if not names:
+        return []
+    shown = [quote(name[:80], safe="[]:") for name in dict.fromkeys(names)]
+    return [(b"x-ignored-fields", ", ".join(shown).encode()[:_LONGEST_HEADER].rstrip())]
+
+
 class Reply:
     __slots__ = (
-        "_body_touched",
         "_send",
         "begun",
+        "body_touched",
         "headers",
         "receive",
         "request_id",
@@ -80,7 +90,7 @@ class Reply:
 
     def __init__(self, sent_headers: Mapping[bytes, bytes], receive: Receive, send: Send) -> None:
         self._send = send
-        self._body_touched = False
+        self.body_touched = False
         self.receive = receive
         self.sent_headers = sent_headers
         self.request_id = new_request_id()
@@ -88,30 +98,9 @@ class Reply:
         # Once the status line of a stream is out, an error can only be an event.
         self.begun = False
 
-    async def read_body(self, most_bytes: int, seconds: float) -> bytes:
-        stated = self.sent_headers.get(b"content-length", b"")
-        if stated.isdigit() and int(stated) > most_bytes:
-            raise _too_large(most_bytes)
-        pieces, size, more = [], 0, True
-        self._body_touched = True
-        try:
-            async with asyncio.timeout(seconds):
-                while more:
-                    message = await self.receive()
-                    if message["type"] == "http.disconnect":
-                        raise ApiError(CLIENT_LEFT)
-                    pieces.append(message["body"])
-                    if (size := size + len(pieces[-1])) > most_bytes:
-                        raise _too_large(most_bytes)
-                    more = message.get("more_body", False)
-        except TimeoutError:
-            message = f"The body did not arrive within {seconds:g} s."
-            raise api_error("body_timeout", message) from None
-        return b"".join(pieces)
-
     async def let_proxy_finish(self, most_bytes: int) -> None:
         """A proxy that is cut off while it sends the body turns our refusal into its own 502."""
-        if self._body_touched or b"x-forwarded-for" not in self.sent_headers:
+        if self.body_touched or b"x-forwarded-for" not in self.sent_headers:
             return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PROXY_SECONDS):
@@ -139,16 +128,3 @@ class Reply:
     async def _start(self, status: int, headers: Headers) -> None:
         start = {"type": "http.response.start", "status": status, "headers": headers + self.headers}
         await self._send(start)
-
-
-def reply_to_nobody() -> Reply:
-    """For a request whose output is discarded."""
-
-    async def discard(_: object) -> None:
-        pass
-
-    return Reply({}, asyncio.Event().wait, discard)
-
-
-def _too_large(most_bytes: int) -> ApiError:
-    return api_error("body_too_large", f"The body is larger than {most_bytes} bytes. Send less.")

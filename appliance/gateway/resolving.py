@@ -18,7 +18,7 @@ from appliance.gateway.offer import (
 from appliance.protocol.errors import api_error, quoted
 from appliance.registry.adapters.names import engine_name
 
-Arm = Literal["champion", "challenger", "pinned", "shadow"]
+Arm = Literal["champion", "challenger", "pinned", "shadow", "canary"]
 
 
 class Target(Struct, frozen=True, gc=False):

@@ -1,31 +1,44 @@
 """One worker: what it knows, the way in for a request, and its one timer."""
 
 import asyncio
+import copy
 import logging
 import math
 import os
 import signal
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from appliance.gateway import messages
-from appliance.gateway.access import Bars, authenticate
+from appliance.gateway.access import Bars, Holder, authenticate
+from appliance.gateway.bodies import BodyRoom
 from appliance.gateway.catalog import Catalog, CatalogUpdate
 from appliance.gateway.desk_client import DeskClient, Notice
+from appliance.gateway.dialects.base import Dialect
+from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.engine_client import Engines
-from appliance.gateway.exchange import Exchange
+from appliance.gateway.errands import Errand, reply_to_nobody
+from appliance.gateway.exchange import Exchange, Post
 from appliance.gateway.listener import drop_stuck_clients
 from appliance.gateway.order import Order, OrderTaker
-from appliance.gateway.reply import Reply, limit_headers, reply_to_nobody, version_headers
+from appliance.gateway.reply import Reply, ignored_header, limit_headers, version_headers
 from appliance.gateway.resolving import Target
+from appliance.gateway.tally import Line, Tally
 from appliance.host.home import Home
 from appliance.host.settings import Settings
-from appliance.protocol.errors import GATEWAY_RESTARTING, INTERNAL_ERROR, ApiError, api_error
-from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.errors import (
+    GATEWAY_RESTARTING,
+    IN_MAINTENANCE,
+    INTERNAL_ERROR,
+    ApiError,
+    Fault,
+    api_error,
+    as_early_refusal,
+)
+from appliance.protocol.requests import Request
 
 log = logging.getLogger(__name__)
 
@@ -43,23 +56,28 @@ class Worker:
         self, home: Home, settings: Settings, master_secret: bytes, desk_socket: Path
     ) -> None:
         self.home = home
+        self.settings = settings
+        self.master_secret = master_secret
         self.catalog = Catalog(settings.limits)
-        self._settings = settings
+        self.orders = OrderTaker(self.catalog, master_secret, settings.gateway.ignored_fields)
+        # Set once this gateway takes no new work.
+        self.retiring = asyncio.Event()
         self._desk_socket = desk_socket
         self._desk = DeskClient(self._notice, self._desk_lost)
-        self._orders = OrderTaker(self.catalog, master_secret, settings.gateway.ignored_fields)
         self._engines = Engines()
+        self._bodies = BodyRoom(settings.gateway)
+        self._tally = Tally(logs_requests=settings.logs.requests)
+        self._post = Post(self._desk, self._engines, self._bodies, self._tally, settings)
         self._bars = Bars()
         self._exchanges: dict[str, Exchange] = {}
-        self._refusals: Counter[tuple[int, str]] = Counter()
         self._shadows: set[asyncio.Task[None]] = set()
         self._informed = asyncio.Event()
 
     @property
     def is_ready(self) -> bool:
-        return not self._desk.lost and any(
-            pool.can_serve for pool in self.catalog.offer.whole.pools
-        )
+        offer = self.catalog.offer.whole
+        open_ = not (self._desk.lost or offer.in_maintenance)
+        return open_ and any(pool.can_serve for pool in offer.pools)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -70,74 +88,113 @@ class Worker:
             yield
         finally:
             ticking.cancel()
+            self._tally.flush()
 
-    async def serve(self, endpoint: Endpoint, reply: Reply) -> None:
-        started, tenant_id, deadlines = time.monotonic(), 0, self._settings.deadlines
-        most_bytes = self._settings.gateway.max_body_bytes
+    async def serve(self, dialect: Dialect, reply: Reply) -> None:
+        started, holder = time.monotonic(), None
         try:
             holder = authenticate(self.catalog, reply.sent_headers)
-            tenant_id = holder.tenant.id
             holder.require("inference")
             if bar := self._bars.find(started, holder.key):
                 reply.headers += limit_headers(bar.allowance)
                 raise ApiError(bar.fault)
-            total_seconds = min(deadlines.total_seconds, _client_deadline(reply))
-            body = await reply.read_body(most_bytes, deadlines.body_seconds)
-            conversation_id = reply.sent_headers.get(b"x-conversation-id")
-            order = await self._orders.take(holder, endpoint, body, conversation_id)
         except ApiError as error:
-            self._refusals[tenant_id, error.fault.code] += 1
-            await reply.let_proxy_finish(most_bytes)
-            await reply.fail(error.fault)
-            return
+            await self._refuse(holder, dialect, reply, error.fault, counted=True)
+        else:
+            await self.serve_as(holder, dialect, reply)
+
+    async def serve_as(
+        self, holder: Holder, dialect: Dialect, reply: Reply, errand: Errand | None = None
+    ) -> None:
+        """An errand's refusals are not counted, and cancelling it settles it."""
+        started = time.monotonic()
+        try:
+            if self.catalog.offer.whole.in_maintenance:
+                raise ApiError(IN_MAINTENANCE)
+            total_seconds = min(self.settings.deadlines.total_seconds, _client_deadline(reply))
+            order = await self._take_order(holder, dialect, reply, errand)
+        except ApiError as error:
+            await self._refuse(holder, dialect, reply, error.fault, counted=errand is None)
         except Exception:
             log.exception("Request %s failed.", reply.request_id)
-            await reply.fail(INTERNAL_ERROR)
-            return
-        reply.headers += version_headers(order.target)
-        shadow = partial(self._start_shadow, order, body) if order.shadow else None
-        # A stream can last an hour, and its body can be megabytes.
-        del body
-        await self._exchange(order, reply, started, total_seconds, shadow)
+            await self._refuse(holder, dialect, reply, INTERNAL_ERROR, counted=errand is None)
+        else:
+            reply.headers += version_headers(order.target) + ignored_header(order.request.dropped)
+            shadow = None
+            if order.shadow and errand is None:
+                shadow = partial(self._start_shadow, order, copy.copy(order.request))
+            await self._exchange(
+                Exchange(order, dialect, reply, self._post, started, total_seconds, errand, shadow)
+            )
+        finally:
+            self._bodies.release(reply.request_id)
 
-    def _start_shadow(self, order: Order, body: bytes) -> None:
+    async def count_tokens(self, dialect: Dialect, reply: Reply) -> int:
+        """Of the prompt, free of charge. Raises `ApiError`."""
+        holder = authenticate(self.catalog, reply.sent_headers)
+        holder.require("inference")
+        try:
+            return await self.orders.count(holder, dialect, await self._body(holder, reply))
+        finally:
+            self._bodies.release(reply.request_id)
+
+    async def _body(self, holder: Holder, reply: Reply) -> bytes:
+        seconds = self.settings.deadlines.body_seconds
+        return await self._bodies.read(reply, holder.tenant.id, seconds)
+
+    async def _take_order(
+        self, holder: Holder, dialect: Dialect, reply: Reply, errand: Errand | None
+    ) -> Order:
+        body = await self._body(holder, reply)
+        conversation_id = reply.sent_headers.get(b"x-conversation-id")
+        target = errand.target if errand else None
+        return await self.orders.take(holder, dialect, body, conversation_id, target)
+
+    async def _refuse(
+        self, holder: Holder | None, dialect: Dialect, reply: Reply, fault: Fault, *, counted: bool
+    ) -> None:
+        if holder is not None and holder.tenant.early_429:
+            fault = as_early_refusal(fault)
+        if counted:
+            self._tally.refused(reply.request_id, holder.tenant.id if holder else 0, fault)
+        self._tally.log(
+            Line(
+                request_id=reply.request_id,
+                endpoint=dialect.path,
+                status=fault.status,
+                error_code=fault.code,
+                tenant=holder.tenant.name if holder else None,
+                key_id=holder.key.id if holder else None,
+            )
+        )
+        await reply.let_proxy_finish(self.settings.gateway.max_body_bytes)
+        await dialect.fail(reply, fault)
+
+    def _start_shadow(self, order: Order, request: Request) -> None:
         async def shadow(target: Target) -> None:
-            started, total_seconds = time.monotonic(), self._settings.deadlines.total_seconds
+            started, total_seconds = time.monotonic(), self.settings.deadlines.total_seconds
             with suppress(ApiError):
-                copy = await self._orders.fit(order.holder, order.request, body, target)
-                await self._exchange(copy, reply_to_nobody(), started, total_seconds)
+                copied = await self.orders.refit(order, request, target)
+                dialect, nobody = OpenAiDialect(request.endpoint), reply_to_nobody()
+                await self._exchange(
+                    Exchange(copied, dialect, nobody, self._post, started, total_seconds)
+                )
 
         if order.shadow and len(self._shadows) < _MOST_SHADOWS:
             task = asyncio.create_task(shadow(order.shadow))
             self._shadows.add(task)
             task.add_done_callback(self._shadows.discard)
 
-    async def _exchange(
-        self,
-        order: Order,
-        reply: Reply,
-        started: float,
-        total_seconds: float,
-        on_dispatch: Callable[[], None] | None = None,
-    ) -> None:
-        exchange = self._exchanges[reply.request_id] = Exchange(
-            order,
-            reply,
-            self._desk,
-            self._engines,
-            self._settings.deadlines,
-            started=started,
-            total_seconds=total_seconds,
-            on_dispatch=on_dispatch,
-        )
+    async def _exchange(self, exchange: Exchange) -> None:
+        self._exchanges[exchange.id] = exchange
         try:
             await exchange.run()
         finally:
-            del self._exchanges[reply.request_id]
+            del self._exchanges[exchange.id]
 
     async def _tick(self) -> None:
         """One timer for every request's deadlines, so that a frame never has to reset one."""
-        patience = self._settings.deadlines.slow_client_seconds + _STUCK_CLIENT_SECONDS
+        patience = self.settings.deadlines.slow_client_seconds + _STUCK_CLIENT_SECONDS
         listening = False
         while True:
             for _ in range(_TICKS_A_REPORT):
@@ -155,17 +212,18 @@ class Worker:
             for request_id, exchange in self._exchanges.items()
             if (counts := exchange.progress())
         ]
-        refusals = [(*who, times) for who, times in self._refusals.items()]
-        self._refusals.clear()
-        if progress or refusals:
-            self._desk.send(messages.Report(progress, refusals))
+        if progress:
+            self._desk.send(messages.Report(progress))
+        if refusals := self._tally.take_refusals():
+            self._desk.send(refusals)
+        self._tally.flush_soon()
 
     def _notice(self, notice: Notice) -> None:
         match notice:
             case CatalogUpdate():
                 self.catalog.apply(notice)
                 if notice.offer is not None:
-                    self._orders.load_counters()
+                    self.orders.load_counters()
                     self._informed.set()
             case messages.Cut():
                 if exchange := self._exchanges.get(notice.id):
@@ -174,9 +232,12 @@ class Worker:
                 self._bars.add(time.monotonic(), notice)
             case messages.Unbarred():
                 self._bars.lift(notice.tenant_id)
+            case messages.Retiring():
+                self.retiring.set()
 
     def _desk_lost(self) -> None:
         """Nothing more can be billed, so nothing more is served."""
+        self.retiring.set()
         for exchange in self._exchanges.values():
             exchange.interrupt(GATEWAY_RESTARTING)
         asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, os._exit, 1)

@@ -48,6 +48,15 @@ class Home:
         return self.root / "models"
 
     @property
+    def usage(self) -> Path:
+        """Parquet files for analysts. It holds no secret."""
+        return self.root / "usage"
+
+    @property
+    def batch_files(self) -> Path:
+        return self.root / "files"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -1,21 +1,31 @@
 """The settings file, `settings.toml` in the home folder. Every setting has a default."""
 
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, json, structs
 
 from appliance.admission.limits import Limits
 from appliance.admission.tuning import QueueSettings
+from appliance.analytics.tuning import UsageSettings
+from appliance.batches.tuning import BatchSettings
 from appliance.billing.money import LARGEST_AMOUNT, NANO
 from appliance.billing.tuning import BillingSettings
 from appliance.fleet.gpu_tuning import GpuSettings
 from appliance.fleet.scaling_tuning import ScalingSettings
 from appliance.fleet.tuning import EngineSettings
+from appliance.host.backup.tuning import BackupSettings
 from appliance.host.home import Home
 from appliance.host.locks import is_held
+from appliance.host.network_tuning import NetworkSettings
 from appliance.host.private_files import write_private
+from appliance.host.response_tuning import ResponseSettings
+from appliance.host.storefront_tuning import StorefrontSettings
 from appliance.host.toml_files import read_toml
+from appliance.isolation.tuning import IsolationSettings
+from appliance.observe.alert_tuning import AlertSettings
+from appliance.observe.slo_tuning import SloSettings
+from appliance.observe.telemetry_tuning import TelemetrySettings
 from appliance.registry.gate.tuning import GateSettings
 from appliance.registry.rollouts.tuning import RolloutSettings
 
@@ -36,6 +46,21 @@ class GatewaySettings(_Section, frozen=True, kw_only=True):
     ignored_fields: tuple[str, ...] = ()
     # How long running requests get to finish when the box is stopped.
     drain_seconds: Seconds = 30.0
+    # The longest that a busy worker gathers a stream's tokens before it sends them. 0: never.
+    window_ms: Annotated[int, Meta(ge=0, le=50)] = 50
+    # For each worker, of the request bodies that it is reading or working on.
+    max_bodies_bytes: Count = 512 * 2**20
+
+
+class LogSettings(_Section, frozen=True, kw_only=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    # One line of JSON for each inference request.
+    requests: bool = True
+
+
+class PaddingSettings(_Section, frozen=True, kw_only=True):
+    frame_bytes: Annotated[int, Meta(ge=512, le=16_384)] = 512
+    cadence_ms: Annotated[int, Meta(ge=10, le=1000)] = 50
 
 
 class DeadlineSettings(_Section, frozen=True, kw_only=True):
@@ -101,6 +126,18 @@ class Settings(_Section, frozen=True, kw_only=True):
     gpus: GpuSettings = GpuSettings()
     gate: GateSettings = GateSettings()
     rollouts: RolloutSettings = RolloutSettings()
+    logs: LogSettings = LogSettings()
+    padding: PaddingSettings = PaddingSettings()
+    isolation: IsolationSettings = IsolationSettings()
+    batches: BatchSettings = BatchSettings()
+    responses: ResponseSettings = ResponseSettings()
+    storefront: StorefrontSettings = StorefrontSettings()
+    usage: UsageSettings = UsageSettings()
+    slo: SloSettings = SloSettings()
+    alerts: AlertSettings = AlertSettings()
+    telemetry: TelemetrySettings = TelemetrySettings()
+    network: NetworkSettings = NetworkSettings()
+    backups: BackupSettings = BackupSettings()
 
 
 def load_settings(home: Home) -> Settings:

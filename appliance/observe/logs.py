@@ -27,3 +27,8 @@ def log_to_stderr(process: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("appliance").setLevel(logging.INFO)
     sys.excepthook = lambda *raised: logging.critical("stopped by an error", exc_info=raised)
+
+
+def set_level(level: str) -> None:
+    """Of our own loggers only: a library's debug lines can quote what it sends."""
+    logging.getLogger("appliance").setLevel(level.upper())

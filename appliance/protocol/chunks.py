@@ -75,6 +75,7 @@ class Chunk(Struct, Generic[Choice], gc=False):
     error: EngineError | None = None
 
 
+AnyChoice = ChatChoice | TextChoice
 AnyChunk = Chunk[ChatChoice] | Chunk[TextChoice]
 
 _DECODERS: dict[Endpoint, msgspec.json.Decoder[Any]] = {
@@ -82,6 +83,18 @@ _DECODERS: dict[Endpoint, msgspec.json.Decoder[Any]] = {
     Endpoint.TEXT: msgspec.json.Decoder(Chunk[TextChoice]),
 }
 _LONGEST_FRAME = 64 * 2**20
+
+
+class _Stopped(Struct):
+    stop_reason: str | int | None = None
+
+
+class _Stop(Struct):
+    choices: tuple[_Stopped, ...] = ()
+
+
+def empty_choice(endpoint: Endpoint, index: int) -> AnyChoice:
+    return ChatChoice(index, Delta()) if endpoint is Endpoint.CHAT else TextChoice(index, "")
 
 
 class BrokenStream(Exception):
@@ -95,6 +108,8 @@ class ChunkReader:
         self._decode = _DECODERS[endpoint].decode
         self._unfinished = b""
         self.done = False
+        # The stop string that ended a choice.
+        self.stop_string: str | None = None
 
     def feed(self, data: bytes) -> list[AnyChunk]:
         *frames, self._unfinished = (self._unfinished + data).split(b"\n\n")
@@ -108,7 +123,10 @@ class ChunkReader:
             if frame.startswith(b"data:"):
                 try:
                     chunks.append(self._decode(frame[5:]))
-                except (msgspec.DecodeError, UnicodeDecodeError):
+                    if b'"stop_reason":"' in frame:
+                        for choice in msgspec.json.decode(frame[5:], type=_Stop).choices:
+                            self.stop_string = str(choice.stop_reason)
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                     raise BrokenStream from None
         return chunks
 
@@ -116,6 +134,6 @@ class ChunkReader:
 def error_in_body(body: bytes) -> EngineError:
     try:
         error: EngineError | None = _DECODERS[Endpoint.CHAT].decode(body).error
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         error = None
     return error or EngineError()

@@ -24,6 +24,7 @@ KINDS = {
     "prompt_over_token_limit": Kind(400, _INVALID),
     "engine_refused": Kind(400, _INVALID),
     "request_quarantined": Kind(400, _INVALID),
+    "stored_item_not_found": Kind(400, _INVALID),
     "invalid_api_key": Kind(401, "authentication_error"),
     "key_expired": Kind(401, "authentication_error"),
     "key_revoked": Kind(401, "authentication_error"),
@@ -35,11 +36,15 @@ KINDS = {
     "key_not_allowed": Kind(403, "permission_error"),
     "too_many_keys": Kind(403, "permission_error"),
     "tenant_suspended": Kind(403, "permission_error"),
+    "batches_disabled": Kind(403, "permission_error"),
+    "storage_quota_exceeded": Kind(403, "permission_error"),
     "model_not_found": Kind(404, _INVALID),
     "not_found": Kind(404, _INVALID),
     "method_not_allowed": Kind(405, _INVALID),
     "body_timeout": Kind(408, _INVALID, retryable=True),
     "client_too_slow": Kind(408, _INVALID),
+    "wrong_state": Kind(409, _INVALID),
+    "request_cancelled": Kind(409, _INVALID),
     "body_too_large": Kind(413, _INVALID),
     "rpm_limit": Kind(429, "rate_limit_error", retryable=True),
     "tpm_limit": Kind(429, "rate_limit_error", retryable=True),
@@ -47,6 +52,7 @@ KINDS = {
     "large_bodies_limit": Kind(429, "rate_limit_error", retryable=True),
     "funds_held": Kind(429, "rate_limit_error", retryable=True),
     "account_calls_limit": Kind(429, "rate_limit_error", retryable=True),
+    "pool_busy": Kind(429, "rate_limit_error", retryable=True),
     "client_left": Kind(499, _INVALID),
     "internal_error": Kind(500, "server_error", retryable=True),
     "engine_failed": Kind(502, "server_error", retryable=True),
@@ -55,6 +61,7 @@ KINDS = {
     "model_unavailable": Kind(503, "server_error", retryable=True),
     "store_unavailable": Kind(503, "server_error", retryable=True),
     "gateway_restarting": Kind(503, "server_error", retryable=True),
+    "maintenance": Kind(503, "server_error", retryable=True),
     "first_token_timeout": Kind(504, "server_error", retryable=True),
     "engine_stalled": Kind(504, "server_error", retryable=True),
     "deadline_exceeded": Kind(504, "server_error"),
@@ -123,6 +130,13 @@ def prompt_too_long(tokens: int, context: int, param: str) -> ApiError:
     return api_error("context_length_exceeded", message, param)
 
 
+def as_early_refusal(fault: Fault) -> Fault:
+    """Marketplaces count a 503 as downtime, and a 429 as none."""
+    if fault.code not in ("pool_saturated", "pool_cold"):
+        return fault
+    return Fault("pool_busy", fault.message, retry_after=fault.retry_after)
+
+
 CLIENT_LEFT = Fault("client_left", "The client closed the connection.")
 ENGINE_FAILED = Fault("engine_failed", "The engine failed while serving this request. Try again.")
 GATEWAY_RESTARTING = Fault("gateway_restarting", "The gateway is stopping. Try again shortly.")
@@ -130,3 +144,7 @@ MODEL_DISABLED = Fault(
     "model_unavailable", "The provider has paused this model. Try again later.", retry_after=30.0
 )
 INTERNAL_ERROR = Fault("internal_error", "The gateway had an error. Try again.")
+IN_MAINTENANCE = Fault(
+    "maintenance", "The provider is working on this server. Try again later.", retry_after=60.0
+)
+CANCELLED = Fault("request_cancelled", "The provider has cancelled this request.")

@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -12,6 +13,7 @@ from appliance.protocol import shapes
 class Endpoint(Enum):
     CHAT = "/v1/chat/completions"
     TEXT = "/v1/completions"
+    EMBED = "/v1/embeddings"
 
 
 MAX_SEQUENCES = 256
@@ -19,6 +21,10 @@ MAX_FIELDS = 128
 MAX_DEPTH = 64
 # Counted before their items are decoded, which is what takes the time.
 MAX_ITEMS = {"messages": 16_384, "tools": 2_048}
+# Schemas are compiled by the engine, which takes its time over a large one.
+MAX_BYTES = {"tools": 4 * 2**20, "response_format": 512 * 2**10}
+MAX_EMBEDDED_INPUTS = 2_048
+MAX_EMBEDDED_TOKENS = 300_000
 # What one answer that is not streamed may gather in memory.
 MAX_FOLDED_LOGPROBS = 1_000_000
 # To vLLM, `echo` with `logprobs` is `prompt_logprobs`: a row of logits for each prompt token.
@@ -32,6 +38,7 @@ _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _TokenIdText = Annotated[str, Meta(pattern=r"\A[0-9]{1,9}\Z")]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+_Prompts = str | Annotated[list[str | _TokenId | list[_TokenId]], _NOT_EMPTY]
 
 _BOTH: dict[str, Any] = {
     "model": str,
@@ -72,13 +79,23 @@ TYPED: dict[Endpoint, dict[str, Any]] = {
     },
     Endpoint.TEXT: {
         **_BOTH,
-        "prompt": str | Annotated[list[str | _TokenId | list[_TokenId]], _NOT_EMPTY],
+        "prompt": _Prompts,
         "logprobs": _TopLogprobs,
         "echo": bool,
     },
+    Endpoint.EMBED: {
+        "model": str,
+        "input": _Prompts,
+        "encoding_format": Literal["float", "base64"],
+        "dimensions": Annotated[int, Meta(ge=1, le=65_536)],
+    },
 }
 
-REQUIRED = {Endpoint.CHAT: ("model", "messages"), Endpoint.TEXT: ("model", "prompt")}
+REQUIRED = {
+    Endpoint.CHAT: ("model", "messages"),
+    Endpoint.TEXT: ("model", "prompt"),
+    Endpoint.EMBED: ("model", "input"),
+}
 
 # Known to change nothing: accepted, and not forwarded.
 IGNORED = frozenset(
@@ -121,8 +138,23 @@ RESERVED = frozenset(
 
 _SEPARATORS = re.compile(r"[\W_]")
 _RESERVED_LETTERS = frozenset(name.replace("_", "") for name in RESERVED)
+_EVERYDAY_WORDS = frozenset({"priority", "requestid", "sessionid"})
+_LONGEST_REMEMBERED = 64
 
 
 def is_reserved(name: str) -> bool:
     """In any casing: `cacheSalt` and `Cache-Salt` too."""
-    return _SEPARATORS.sub("", name).casefold() in _RESERVED_LETTERS
+    short = len(name) <= _LONGEST_REMEMBERED
+    return (_remembered_letters(name) if short else _letters(name)) in _RESERVED_LETTERS
+
+
+def is_engines_own(name: str) -> bool:
+    """Reserved, and no word that a client would choose for a label of its own."""
+    return is_reserved(name) and _letters(name) not in _EVERYDAY_WORDS
+
+
+def _letters(name: str) -> str:
+    return _SEPARATORS.sub("", name).casefold()
+
+
+_remembered_letters = lru_cache(maxsize=4096)(_letters)

@@ -46,6 +46,9 @@ class Meter:
     def finished(self) -> bool:
         return not self._unfinished
 
+    def unfinished_choice(self) -> int | None:
+        return min(self._unfinished, default=None)
+
     @property
     def reasoning_tokens(self) -> int | None:
         details = self._final and self._final.completion_tokens_details

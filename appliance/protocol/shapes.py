@@ -1,10 +1,13 @@
 """The nested parts of a request. Decoding drops unknown keys, and encoding drops nulls."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+
+_INLINE_IMAGE = re.compile(r"data:image/(?:png|jpeg|jpg|webp|gif);base64,[A-Za-z0-9+/]")
 
 
 class TextPart(Struct, tag="text", tag_field="type"):
@@ -15,8 +18,21 @@ class RefusalPart(Struct, tag="refusal", tag_field="type"):
     refusal: str
 
 
+class ImageUrl(Struct):
+    url: str
+
+    @property
+    def is_inline(self) -> bool:
+        """Anything else would have the engine fetch it."""
+        return _INLINE_IMAGE.match(self.url) is not None
+
+
 class ImagePart(Struct, tag="image_url", tag_field="type"):
-    pass
+    image_url: ImageUrl | str
+
+    def __post_init__(self) -> None:
+        if isinstance(self.image_url, str):
+            self.image_url = ImageUrl(self.image_url)
 
 
 class AudioPart(Struct, tag="input_audio", tag_field="type"):
@@ -57,11 +73,6 @@ class Message(Struct, omit_defaults=True):
             raise ValueError("Object missing required field `tool_call_id`")
         self.tool_calls = self.tool_calls or None
         self.reasoning, self.reasoning_content = self.reasoning or self.reasoning_content, None
-
-    @property
-    def has_media(self) -> bool:
-        parts = self.content if isinstance(self.content, list) else ()
-        return any(not isinstance(part, TextPart | RefusalPart) for part in parts)
 
 
 class Function(Struct, omit_defaults=True):
@@ -108,3 +119,4 @@ class ResponseFormat(Struct, omit_defaults=True):
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None

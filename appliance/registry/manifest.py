@@ -109,6 +109,12 @@ class Lora(_Section, frozen=True, kw_only=True):
             raise ValueError("max_loaded must not be less than max_active")
 
 
+class Images(_Section, frozen=True, kw_only=True):
+    max_a_request: Positive = 8
+    # The most that the model's processor makes of one image. It is held for, not charged.
+    max_tokens_each: Positive
+
+
 class Profile(_Section, frozen=True, kw_only=True):
     """How an engine is started. There are no free-form arguments."""
 
@@ -131,6 +137,8 @@ class Profile(_Section, frozen=True, kw_only=True):
     remote_code: bool = False
     speculative: Speculative | None = None
     lora: Lora | None = None
+    # Set on a model that takes images.
+    images: Images | None = None
 
     def __post_init__(self) -> None:
         for name in ("tool_parser", "reasoning_parser"):

@@ -15,6 +15,7 @@ from appliance.tenants.checks import check_allowance, check_limits, check_text, 
 from appliance.tenants.dated_rows import dated_row, dated_rows
 
 Tier = Literal["shared", "reserved", "dedicated"]
+CacheSplit = Literal["none", "user", "request"]
 State = Literal["active", "suspended", "closed"]
 
 _LIGHTEST, _HEAVIEST = 0.001, 1000
@@ -34,6 +35,13 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     budget_nano: int | None = None
     credit_line_nano: int = 0
     always_usage: bool = False
+    share_cache: bool = False
+    padded: bool = False
+    early_429: bool = False
+    lenient: bool = False
+    embed_token_ids: bool = False
+    split_cache: CacheSplit = "none"
+    remember_responses: bool = True
     contact: str | None = None
     external_id: str | None = None
 
@@ -56,6 +64,13 @@ class TermsChange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     budget_nano: int | UnsetType | None = UNSET
     credit_line_nano: int | UnsetType = UNSET
     always_usage: bool | UnsetType = UNSET
+    share_cache: bool | UnsetType = UNSET
+    padded: bool | UnsetType = UNSET
+    early_429: bool | UnsetType = UNSET
+    lenient: bool | UnsetType = UNSET
+    embed_token_ids: bool | UnsetType = UNSET
+    remember_responses: bool | UnsetType = UNSET
+    split_cache: CacheSplit | UnsetType = UNSET
     contact: str | UnsetType | None = UNSET
     external_id: str | UnsetType | None = UNSET
 

@@ -116,7 +116,7 @@ def test_each_ending_has_its_charge(rig, outcome, counts, charged):
 )
 def test_an_impossible_count_is_set_aside_with_an_alert(rig, counts, prompt, output):
     request = rig.admit(rig.tenant("acme", "1")).id
-    rig.step([(1, Report([(request, Counts(90, 0, 5))], []))])
+    rig.step([(1, Report([(request, Counts(90, 0, 5))]))])
     cost = LIST_RATES.cost(prompt, 0, output)
     assert rig.finish(request, counts) == Charge(prompt, 0, output, cost, estimated=True)
     rig.pass_time(1)
@@ -197,7 +197,7 @@ def test_holding_or_settling_twice_does_nothing(rig):
 def test_a_dead_worker_s_requests_are_settled_at_their_checkpoints(rig):
     key = rig.tenant("acme", "1")
     lost, kept = rig.admit(key, worker=1).id, rig.admit(key, worker=2).id
-    rig.step([(1, Report([(lost, Counts(100, 0, 40))], [])), (1, Left())])
+    rig.step([(1, Report([(lost, Counts(100, 0, 40))])), (1, Left())])
     assert [(r["id"], r["completion_tokens"], r["outcome"]) for r in records(rig)] == [
         (lost, 40, "gateway_died")
     ]

@@ -28,7 +28,7 @@ from appliance.host.home import Home
 from appliance.host.locks import Lock, is_held
 from appliance.host.settings import running_settings
 from appliance.observe.desks import desk_lock_name, is_alive
-from appliance.observe.logs import log_to_stderr
+from appliance.observe.logs import log_to_stderr, set_level
 from appliance.store.database import Store
 
 log = logging.getLogger("appliance.gateway.desk")
@@ -120,6 +120,7 @@ def main(root: str, desk_id: str, socket: str, url: str) -> None:
     log_to_stderr("desk")
     home = Home(Path(root))
     settings = running_settings(home)
+    set_level(settings.logs.level)
     me = Identity(desk_id, os.getpid(), os.getppid(), url)
     own_lock = home.lock(desk_lock_name(desk_id))
 

@@ -64,6 +64,7 @@ def _read_offer(store: Store) -> Offer:
         adapters=_entries(store, AdapterEntry, _ADAPTERS),
         aliases=tuple(store.execute("SELECT alias, name FROM aliases")),
         pins=tuple(store.execute("SELECT tenant_id, name, model_id FROM version_pins")),
+        in_maintenance=store.value("SELECT maintenance_at FROM box") is not None,
     )
 
 

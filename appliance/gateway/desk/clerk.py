@@ -4,6 +4,7 @@
 from dataclasses import dataclass
 
 from appliance import clock
+from appliance.admission.jobs import PRIORITY
 from appliance.admission.limiter import Caller, Grant, Limiter, Refusal
 from appliance.admission.limits import Limits
 from appliance.admission.scheduler import Dispatch, Failure, Job, PoolScheduler, Shed
@@ -21,19 +22,28 @@ from appliance.billing.charges import (
 from appliance.billing.grace import Grace
 from appliance.billing.holds import Hold
 from appliance.gateway import messages
-from appliance.gateway.catalog import Catalog, CatalogUpdate, account_stopped
+from appliance.gateway.catalog import (
+    CANARIES,
+    Catalog,
+    CatalogUpdate,
+    KeyEntry,
+    TenantEntry,
+    account_stopped,
+    trust_group,
+)
 from appliance.gateway.desk import faults
 from appliance.gateway.desk.moment import Moment
 from appliance.gateway.desk.outbox import Outbox
 from appliance.gateway.desk.pools import Pools
 from appliance.gateway.desk.quotes import Quoter
 from appliance.gateway.desk.reports import Reports
-from appliance.protocol.errors import MODEL_DISABLED, ApiError, Fault
+from appliance.protocol.errors import CANCELLED, MODEL_DISABLED, ApiError, Fault, as_early_refusal
 from appliance.protocol.meter import Counts
 
 # A bar on streams is lifted when one ends. This only bounds how long a lost one could stand.
 _STREAMS_BAR_SECONDS = 1.0
 _THE_BOX = Caller(THE_BOX, Limits(), "", Limits())
+_CANARIES = {key.id: (tenant, key) for tenant, key in CANARIES}
 
 
 @dataclass(slots=True)
@@ -82,24 +92,25 @@ class Clerk:
     def admit(self, now: Moment, worker: int, asked: messages.Admit) -> None:
         """The cheapest checks run first, and nothing is taken until all have passed."""
         catalog = self._catalog
-        key = catalog.keys[asked.key_id]
-        tenant = catalog.tenants[key.tenant_id]
-        caller = _THE_BOX
-        if asked.is_billed:
+        tenant, key = self._owner(asked.key_id)
+        # A batch runs in spare capacity, so it takes nothing from its tenant's live allowance.
+        is_live, caller = asked.is_billed and asked.batch_id is None, _THE_BOX
+        if is_live:
             limits = catalog.tenant_limits[tenant.id]
             caller = Caller(tenant.id, limits, key.id, catalog.key_limits[key.id])
         try:
-            if fault := catalog.why_barred(key, now.at):
+            if asked.engine_id is None and (fault := catalog.why_barred(key, now.at)):
                 raise ApiError(fault)
             if refusal := self.limiter.precheck(now.seconds, caller):
                 raise ApiError(self._bar(now, caller, refusal))
-            quote = self._quoter.quote(now, key, asked)
+            quote = self._quoter.quote(now, tenant, key, asked)
             output_tokens = asked.sequences * quote.hold.max_tokens
             grant = self.limiter.take(now.seconds, caller, asked.prompt_tokens, output_tokens)
             if isinstance(grant, Refusal):
                 raise ApiError(faults.over_limit(grant, asked.prompt_tokens))
         except ApiError as error:
-            self._reports.count_refusal(now, caller.tenant_id, 0, error.fault.code)
+            if is_live:
+                self._reports.refusals.count(now, asked.id, tenant.id, 0, error.fault.code)
             self._say_refused(now, worker, asked.id, caller, error.fault)
             return
         scheduler = self._pools.schedulers[quote.pool.id]
@@ -116,12 +127,16 @@ class Clerk:
             most_tokens,
         )
         self._books.hold(quote.request)
+        if asked.engine_id is not None:
+            # Past the queue: it must get through a full pool, and must not count as demand.
+            self._dispatch(now, Dispatch(asked.id, asked.engine_id, PRIORITY["dedicated"]))
+            return
         job = Job(
             id=asked.id,
             tenant_id=tenant.id,
-            tier=tenant.tier if asked.is_billed else "batch",
+            tier=tenant.tier if is_live else "batch",
             weight=tenant.weight,
-            trust_group=key.trust_group,
+            trust_group=trust_group(tenant, key)[0],
             prompt_tokens=asked.prompt_tokens,
             output_tokens=output_tokens,
             sequences=asked.sequences,
@@ -129,6 +144,7 @@ class Clerk:
             fingerprint=asked.fingerprint,
             deadline=now.seconds + min(self._wait_seconds, asked.seconds_left),
             engines=self._pools.holders_of_adapter.get(asked.adapter_id or 0),
+            may_queue=not (is_live and tenant.early_429),
         )
         scheduler.submit(now.seconds, job)
 
@@ -144,8 +160,6 @@ class Clerk:
                 self._take_counts(now, ticket, counts)
                 self._books.checkpoint(ticket.request)
                 ticket.scheduler.progress(now.seconds, request_id, ticket.request.completion_tokens)
-        for tenant_id, code, times in report.refusals:
-            self._reports.count_refusal(now, tenant_id, 0, code, times)
 
     def finish(self, now: Moment, worker: int, finish: messages.Finish) -> None:
         charge = Charge()
@@ -173,8 +187,7 @@ class Clerk:
         for tenant_id in changed:
             self._unbar(tenant_id)
         for ticket in [*self.tickets.values()] if changed or disabled else ():
-            request, key = ticket.request, catalog.keys[ticket.key_id]
-            tenant = catalog.tenants[key.tenant_id]
+            request, (tenant, key) = ticket.request, self._owner(ticket.key_id)
             if request.engine_id is None:
                 if fault := catalog.why_barred(key, now.at):
                     self.refuse(now, ticket, fault)
@@ -183,16 +196,16 @@ class Clerk:
             elif tenant.state != "active" and request.admitted_at <= (tenant.streams_cut_at or 0):
                 self.cut(ticket, account_stopped(tenant.state))
 
+    def cancel(self, request_id: str) -> None:
+        if ticket := self.tickets.get(request_id):
+            self.cut(ticket, CANCELLED)
+
     def schedule(self, now: Moment) -> None:
         """Hands out free slots. Workers hear of it in `announce`."""
         for scheduler in self._pools.schedulers.values():
             for decision in scheduler.decide(now.seconds):
                 if isinstance(decision, Dispatch):
-                    ticket = self.tickets[decision.job_id]
-                    ticket.request.engine_id = decision.engine_id
-                    ticket.request.queue_us = round((now.seconds - ticket.admitted) * clock.SECOND)
-                    self._books.checkpoint(ticket.request)
-                    self._dispatches.append(decision)
+                    self._dispatch(now, decision)
                 elif isinstance(decision, Shed):
                     self.refuse(now, self.tickets[decision.job_id], faults.shed(decision))
                 else:
@@ -223,14 +236,30 @@ class Clerk:
         request = ticket.request
         request.engine_id = None
         outcome: Outcome = "engine_failed" if ticket.retried else "refused"
+        if self._owner(ticket.key_id)[0].early_429:
+            fault = as_early_refusal(fault)
         recorded = ticket.retried or not self._books.withdraw(request)
-        if not recorded:
-            self._reports.count_refusal(now, request.tenant_id, request.pool_id, fault.code)
+        if not recorded and ticket.caller is not _THE_BOX:
+            self._reports.refusals.count(
+                now, request.id, request.tenant_id, request.pool_id, fault.code
+            )
         self._close(now, ticket, Ending(outcome, fault.status, fault.code), recorded=recorded)
         self._say_refused(now, ticket.worker, request.id, ticket.caller, fault)
 
     def cut(self, ticket: Ticket, fault: Fault) -> None:
         self.outbox.to_worker[ticket.worker].append(messages.Cut(ticket.request.id, fault))
+
+    def _owner(self, key_id: str) -> tuple[TenantEntry, KeyEntry]:
+        if key := self._catalog.keys.get(key_id):
+            return self._catalog.tenants[key.tenant_id], key
+        return _CANARIES[key_id]
+
+    def _dispatch(self, now: Moment, dispatch: Dispatch) -> None:
+        ticket = self.tickets[dispatch.job_id]
+        ticket.request.engine_id = dispatch.engine_id
+        ticket.request.queue_us = round((now.seconds - ticket.admitted) * clock.SECOND)
+        self._books.checkpoint(ticket.request)
+        self._dispatches.append(dispatch)
 
     def _close(
         self,

@@ -111,6 +111,8 @@ class Desk:
                     clerk.finish(now, worker, message)
                 case messages.Report():
                     clerk.report(now, message)
+                case messages.Refusals():
+                    self._reports.refusals.add(now, message)
                 case messages.Retry():
                     clerk.retry(now, message)
                 case Joined():
@@ -130,6 +132,9 @@ class Desk:
             if update.offer is not None:
                 self._pools.configure(now, update.offer)
             self._clerk.catalog_changed(now, update)
+            cancelled = self._store.execute("SELECT id FROM open_requests WHERE cancelled")
+            for (request_id,) in cancelled.fetchall():
+                self._clerk.cancel(request_id)
         if now.seconds >= self._chores_due:
             self._chores_due = now.seconds + _REPORT_SECONDS
             self._clerk.limiter.forget_idle(now.seconds)

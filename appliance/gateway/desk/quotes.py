@@ -32,8 +32,7 @@ class Quoter:
         self._books = books
         self._pools = pools
 
-    def quote(self, now: Moment, key: KeyEntry, asked: Admit) -> Quote:
-        tenant = self._catalog.tenants[key.tenant_id]
+    def quote(self, now: Moment, tenant: TenantEntry, key: KeyEntry, asked: Admit) -> Quote:
         name, pool = self._place(now, tenant, asked)
         if not asked.is_billed:
             price, hold = _NO_PRICE, Hold(0, asked.max_tokens, None)
@@ -63,12 +62,19 @@ class Quoter:
             output_nano=price.output_nano,
             hold_nano=hold.amount_nano,
             counted_prompt_tokens=asked.prompt_tokens,
+            batch_id=asked.batch_id,
+            traceparent=asked.traceparent,
         )
         return Quote(request, hold, pool)
 
     def _place(self, now: Moment, tenant: TenantEntry, asked: Admit) -> tuple[str, PoolEntry]:
         """The worker chose the version from a catalog that may be a moment older than ours."""
         offer = self._catalog.offer
+        if asked.engine_id is not None:
+            if (engine := self._pools.ready.get(asked.engine_id)) is None:
+                raise ApiError(faults.MODEL_GONE)
+            pool = next(pool for pool in offer.whole.pools if pool.id == engine.pool_id)
+            return offer.versions[pool.model_id].name, pool
         version = offer.versions.get(asked.model_id)
         model = offer.models.get(version.name) if version else None
         if model is None or not model.is_for(tenant.id, tenant.tier):

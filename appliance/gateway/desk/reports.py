@@ -1,16 +1,16 @@
 """What the desk writes besides money: that it lives, its load, its refusals and its events."""
 
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
 
-from appliance import clock
 from appliance.billing.journal import sweep
 from appliance.gateway.desk.moment import Moment
 from appliance.gateway.desk.pools import Pools
+from appliance.gateway.desk.refusals import Refusals
 from appliance.observe import events
 from appliance.store.database import Store
 
@@ -33,11 +33,8 @@ class Reports:
         self._store = store
         self._me = me
         self._is_alive = is_alive
-        self._refusals: Counter[tuple[clock.Micros, int, int, str]] = Counter()
+        self.refusals = Refusals()
         self._events: deque[events.Event] = deque(maxlen=_MOST_WAITING_EVENTS)
-
-    def count_refusal(self, now: Moment, tenant: int, pool: int, code: str, times: int = 1) -> None:
-        self._refusals[now.at - now.at % clock.MINUTE, tenant, pool, code] += times
 
     def event(
         self, now: Moment, severity: events.Severity, kind: str, subject: str, message: str
@@ -66,17 +63,13 @@ class Reports:
                 for pool, load in pools.loads(now).items()
             ],
         )
-        db.executemany(
-            """INSERT INTO refusals (minute_at, tenant_id, pool_id, code, count)
-               VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count""",
-            [(*where, count) for where, count in self._refusals.items()],
-        )
+        self.refusals.write(db, now)
         for event in self._events:
             events.record(self._store, event)
         self._sweep_dead_desks(now)
 
     def committed(self) -> None:
-        self._refusals.clear()
+        self.refusals.committed()
         self._events.clear()
 
     def _sweep_dead_desks(self, now: Moment) -> None:

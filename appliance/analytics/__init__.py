@@ -1,0 +1,1 @@
+"""Usage in Parquet, and DuckDB over it."""

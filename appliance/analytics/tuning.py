@@ -1,0 +1,7 @@
+"""The `[usage]` section of the settings."""
+
+from msgspec import Struct
+
+
+class UsageSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

@@ -1,0 +1,7 @@
+"""The `[batches]` section of the settings."""
+
+from msgspec import Struct
+
+
+class BatchSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

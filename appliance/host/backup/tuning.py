@@ -1,0 +1,7 @@
+"""The `[backups]` section of the settings."""
+
+from msgspec import Struct
+
+
+class BackupSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

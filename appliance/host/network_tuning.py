@@ -1,0 +1,7 @@
+"""The `[network]` section of the settings."""
+
+from msgspec import Struct
+
+
+class NetworkSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

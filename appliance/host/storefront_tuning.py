@@ -1,0 +1,7 @@
+"""The `[storefront]` section of the settings."""
+
+from msgspec import Struct
+
+
+class StorefrontSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

@@ -1,0 +1,1 @@
+"""Evidence that caches are private and that content leaves no trace."""

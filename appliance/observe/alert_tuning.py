@@ -1,0 +1,7 @@
+"""The `[alerts]` section of the settings."""
+
+from msgspec import Struct
+
+
+class AlertSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

@@ -1,0 +1,7 @@
+"""The `[slo]` section of the settings."""
+
+from msgspec import Struct
+
+
+class SloSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

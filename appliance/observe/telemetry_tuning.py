@@ -1,0 +1,7 @@
+"""The `[telemetry]` section of the settings."""
+
+from msgspec import Struct
+
+
+class TelemetrySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

@@ -1,0 +1,51 @@
+"""Joins choices that follow each other in a stream, where that loses nothing."""
+
+from collections.abc import Iterable
+
+from appliance.protocol.chunks import AnyChoice, ChatChoice, TextChoice
+
+
+def merge(choices: Iterable[AnyChoice]) -> list[AnyChoice]:
+    """The first choice of each run is changed in place."""
+    merged: list[AnyChoice] = []
+    latest: dict[int, AnyChoice] = {}
+    for choice in choices:
+        last = latest.get(choice.index)
+        if last is None or not _join(last, choice):
+            merged.append(choice)
+            latest[choice.index] = choice
+    return merged
+
+
+def _join(last: AnyChoice, choice: AnyChoice) -> bool:
+    if last.logprobs or choice.logprobs or last.finish_reason or choice.finish_reason:
+        return False
+    if type(last) is TextChoice and type(choice) is TextChoice:
+        last.text += choice.text
+        return True
+    assert type(last) is ChatChoice
+    assert type(choice) is ChatChoice
+    old, new = last.delta, choice.delta
+    if old.tool_calls or new.tool_calls:
+        return not (new.content or new.reasoning) and _join_call(last, choice)
+    if new.reasoning:
+        if old.content or new.content:
+            return False
+        old.reasoning = (old.reasoning or "") + new.reasoning
+    elif new.content:
+        if old.reasoning:
+            return False
+        old.content = (old.content or "") + new.content
+    return True
+
+
+def _join_call(last: ChatChoice, choice: ChatChoice) -> bool:
+    """Only more arguments of the same call."""
+    earlier, later = last.delta.tool_calls, choice.delta.tool_calls
+    if not (earlier and later) or len(later) > 1:
+        return False
+    old, new = earlier[-1], later[0]
+    if old.index != new.index or new.id or not (old.function and new.function) or new.function.name:
+        return False
+    old.function.arguments = (old.function.arguments or "") + (new.function.arguments or "")
+    return True
