@@ -1,0 +1,1 @@
+"""Alerts: what is wrong now, when it began and ended, and who is told."""

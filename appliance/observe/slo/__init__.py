@@ -1,0 +1,1 @@
+"""Service levels: minute tallies of the request records, objectives, burn and budget."""
