@@ -43,6 +43,8 @@ class Logprobs(msgspec.Struct):
 class Choice(msgspec.Struct):
     text: str
     logprobs: Logprobs | None = None
+    # What an embedding model answers with.
+    vector: list[float] = []
 
 
 class _Usage(msgspec.Struct):
@@ -95,15 +97,7 @@ class EngineClient:
 
     async def generate(self, prompt: str | Sequence[int], tokens: int, **fields: Any) -> Choice:
         """Has no deadline of its own: cancelling it frees the engine."""
-        request = {
-            "model": self._model,
-            "prompt": prompt,
-            "max_tokens": tokens,
-            "temperature": 0,
-            "cache_salt": secrets.token_hex(32),
-            "priority": _PRIORITY,
-            **fields,
-        }
+        request = self._own_request(prompt=prompt, max_tokens=tokens, temperature=0) | fields
         body = await self._call("POST", "/v1/completions", None, request)
         try:
             completion = msgspec.json.decode(body, type=_Completion)
@@ -121,6 +115,10 @@ class EngineClient:
 
     async def unload_adapter(self, name: str) -> None:
         await self._call("POST", "/v1/unload_lora_adapter", _ADAPTER_SECONDS, {"lora_name": name})
+
+    def _own_request(self, **fields: Any) -> dict[str, Any]:
+        salt = secrets.token_hex(32)
+        return {"model": self._model, "cache_salt": salt, "priority": _PRIORITY, **fields}
 
     async def _call(
         self, method: str, path: str, seconds: float | None, body: object = None
