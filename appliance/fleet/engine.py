@@ -12,7 +12,8 @@ from appliance import clock
 from appliance.errors import StoreUnavailable, TokenboothError
 from appliance.fleet import golden
 from appliance.fleet.diagnosis import EngineFault, cause_of_exit, start_progress
-from appliance.fleet.engine_client import EngineClient, NoAnswer
+from appliance.fleet.embedding_client import client_for
+from appliance.fleet.engine_client import NoAnswer
 from appliance.fleet.engine_monitor import EngineMonitor
 from appliance.fleet.engine_rows import EngineRow, State, move_engine
 from appliance.fleet.gpu_watch import GpuWatch
@@ -69,7 +70,7 @@ class Engine:
         self.ready_since: float | None = None
         self._address = row.address
         self._around = around
-        self._client = EngineClient(row.address, pool.model)
+        self._client = client_for(row.address, pool)
         self.monitor = EngineMonitor(self._client, self._has_open_requests)
         self._asked_to_leave = asyncio.Event()
         # Noted now, since a cordon during the start would hide that they were never proven.
