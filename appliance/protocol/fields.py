@@ -34,11 +34,13 @@ class Fields(msgspec.Struct):
     dropped: list[str]
 
     def ignored_text(self, name: str) -> str | None:
-        """A value that is no string is given as its JSON."""
+        """A value that is no valid string is given as it was written."""
         if (raw := self.ignored.get(name)) is None:
             return None
-        value = _ANYTHING.decode(raw)
-        return value if isinstance(value, str) else str(raw, "utf-8")
+        try:
+            return msgspec.json.decode(raw, type=str)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return str(raw, "latin-1")
 
 
 class FieldReader:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from appliance.protocol import field_policy
 from appliance.protocol.errors import ApiError
 from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.fields import FieldRules
 from appliance.protocol.requests import parse_request
 from appliance.tenants.salts import cache_salt
 from tests.support.shared_data import shared
@@ -20,7 +21,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 def parse(body, endpoint=Endpoint.CHAT, ignored=()):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return parse_request(endpoint, raw, ignored)
+    return parse_request(endpoint, raw, FieldRules(ignored))
 
 
 def rebuilt(body, endpoint=Endpoint.CHAT):
