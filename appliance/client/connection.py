@@ -1,6 +1,8 @@
-"""A connection to a box's admin API, on its unix socket. Calls raise `appliance.errors`."""
+"""A connection to a box's admin API, on its socket or at a URL. Calls raise `appliance.errors`."""
 
+import ipaddress
 import os
+import ssl
 from pathlib import Path
 from typing import Self, TypeVar
 from urllib.parse import quote
@@ -20,22 +22,51 @@ _NOT_TEXT = "Some of the text given is not valid UTF-8. Check the terminal's enc
 
 
 class ControllerAway(Unavailable):
-    """No controller listens on this home's socket."""
+    """No controller listens there."""
 
 
 class Connection:
-    """Without `token`: TOKENBOOTH_TOKEN, else TOKENBOOTH_TOKEN_FILE, else `admin.token`."""
+    """Without `token`: TOKENBOOTH_TOKEN, else TOKENBOOTH_TOKEN_FILE, else a home's `admin.token`.
 
-    def __init__(self, home: Home, token: str | None = None, *, timeout: float = 60) -> None:
-        self.home = home
+    `box` is a home on this machine, or the URL of an admin port. For a URL, `ca_file` holds the
+    certificates to trust in place of the system's.
+    """
+
+    def __init__(
+        self,
+        box: Home | str,
+        token: str | None = None,
+        *,
+        timeout: float = 60,
+        ca_file: str | os.PathLike[str] | None = None,
+        allow_plain_http: bool = False,
+    ) -> None:
         # Whether a live gateway had yet to pick up the last change when its answer came.
         self.gateway_lagging = False
         self._token = token
-        # No TLS on a unix socket: loading certificates would only slow each command.
-        transport = httpx.HTTPTransport(uds=str(home.admin_socket), verify=False)
+        self._silence: Unavailable | None = None
+        self._home = box if isinstance(box, Home) else None
+        self.url = None if isinstance(box, Home) else _checked_url(box, allow_plain_http)
+        if isinstance(box, Home):
+            # No TLS on a unix socket: loading certificates would only slow each command.
+            transport = httpx.HTTPTransport(uds=str(box.admin_socket), verify=False)
+        else:
+            transport = httpx.HTTPTransport(verify=_trust(ca_file))
         self._http = httpx.Client(
-            transport=transport, base_url="http://controller", timeout=timeout, trust_env=False
+            transport=transport,
+            base_url=self.url or "http://controller",
+            timeout=timeout,
+            trust_env=False,
         )
+
+    @property
+    def home(self) -> Home:
+        """Raises for a URL. Whoever turns to the home after a failed call gets that failure."""
+        if self._home is None:
+            raise self._silence or Invalid(
+                f"This needs the box's own files, which {self.url} does not give. Run it on the box."
+            )
+        return self._home
 
     def __enter__(self) -> Self:
         return self
@@ -82,17 +113,31 @@ class Connection:
         except msgspec.DecodeError as error:
             raise Unavailable(
                 f"The controller's answer (status {response.status_code}) is not understood. "
-                "If Tokenbooth was upgraded, restart `tokenbooth up`."
+                + (
+                    f"Check that {self.url} is the admin port, and not the gateway's."
+                    if self.url
+                    else "If Tokenbooth was upgraded, run `tokenbooth restart`."
+                )
             ) from error
 
     def _send(self, request: httpx.Request) -> httpx.Response:
+        self._silence = None
+        try:
+            return self._exchange(request)
+        except Unavailable as error:
+            self._silence = error
+            raise
+
+    def _exchange(self, request: httpx.Request) -> httpx.Response:
         # First, since a home that has never run has no token either.
-        if not self.home.admin_socket.exists():
+        if self._home and not _has_socket(self._home):
             raise self._away()
         request.headers["authorization"] = f"Bearer {self.find_token()}"
         try:
             return self._http.send(request)
         except httpx.ConnectError as error:
+            if self.url:
+                raise _unreachable(self.url, error) from error
             if not os.access(self.home.admin_socket, os.W_OK) and self.home.admin_socket.exists():
                 raise Forbidden("The admin socket is private. Run this as its owner.") from error
             raise self._away() from error
@@ -114,12 +159,64 @@ class Connection:
             return _checked(os.environ["TOKENBOOTH_TOKEN"], "TOKENBOOTH_TOKEN")
         if "TOKENBOOTH_TOKEN_FILE" in os.environ:
             return read_token(Path(os.environ["TOKENBOOTH_TOKEN_FILE"]))
+        if self._home is None:
+            raise Unauthenticated(
+                f"{self.url} needs an operator's token. Pass one, or set TOKENBOOTH_TOKEN."
+            )
         if not self.home.admin_token.exists():
             raise Unauthenticated(
                 f"There is no operator token: {self.home.admin_token} is missing. Set "
                 "TOKENBOOTH_TOKEN, or write a new file with `tokenbooth operator recover`."
             )
         return read_token(self.home.admin_token)
+
+
+def _has_socket(home: Home) -> bool:
+    try:
+        return home.admin_socket.exists()
+    except PermissionError as error:
+        raise Forbidden(f"{home.root} is private. Run this as its owner, or with sudo.") from error
+
+
+def _checked_url(text: str, allow_plain_http: bool) -> str:
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    # Without the text itself, which may be a token given in the URL's place.
+    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query:
+        raise Invalid("The admin API's URL must look like https://box.example.com:8443.")
+    if url.scheme == "http" and not (allow_plain_http or _is_loopback(url.host)):
+        raise Invalid(
+            f"The token would travel to {url.host} unencrypted. Use https://, or pass "
+            "allow_plain_http=True on a network you trust."
+        )
+    return str(url).rstrip("/")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _trust(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise Invalid(f"{ca_file} is not a readable PEM file of certificates.") from error
+
+
+def _unreachable(url: str, error: httpx.ConnectError) -> Unavailable:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return Unavailable(
+            f"The certificate of {url} is not trusted, or is for another name. Use the name that "
+            "it was issued for, and give its issuer as ca_file or in SSL_CERT_FILE."
+        )
+    return ControllerAway(
+        f"Cannot reach {url} ({error}). Check the URL, and `admin_port` under [network] on the box."
+    )
 
 
 def read_token(file: Path) -> str:

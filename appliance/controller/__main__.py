@@ -7,17 +7,15 @@ import signal
 import sys
 import time
 
-from granian.constants import Interfaces
-from granian.log import LogLevels
-from granian.server.embed import Server
-
 from appliance.client.controller_process import LOCK_NAME
 from appliance.controller.app import create_app
 from appliance.controller.backend import Backend
 from appliance.controller.loops import start_loops
+from appliance.controller.serving import AdminServers
 from appliance.errors import Conflict, TokenboothError
 from appliance.host.home import Home
 from appliance.host.locks import Lock
+from appliance.host.processes import forbid_core_dumps, notify_systemd
 from appliance.host.settings import Settings, running_settings
 from appliance.observe.logs import log_to_stderr, set_level
 from appliance.store.database import Store
@@ -25,9 +23,11 @@ from appliance.store.database import Store
 log = logging.getLogger("appliance.controller")
 
 _STOP_SECONDS = 8.0
+_WATCHDOG_SECONDS = 5.0
 
 
 def main(home: Home) -> int:
+    forbid_core_dumps()
     settings = running_settings(home)
     set_level(settings.logs.level)
     Store(home.store).close()
@@ -53,36 +53,33 @@ async def _run(home: Home, settings: Settings) -> int:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    server = _server(home, settings)
-    api = asyncio.create_task(server.serve(), name="the admin API")
-    loops = start_loops(home, settings)
+    servers = AdminServers(create_app(Backend(home, settings)), home, settings.network)
+    work = [
+        asyncio.create_task(servers.run(), name="the admin API"),
+        asyncio.create_task(_show_life(home), name="the watchdog"),
+        *start_loops(home, settings),
+    ]
     asked = asyncio.create_task(stopping.wait())
-    ended, _ = await asyncio.wait([api, *loops, asked], return_when=asyncio.FIRST_COMPLETED)
+    ended, _ = await asyncio.wait([*work, asked], return_when=asyncio.FIRST_COMPLETED)
     died = ended - {asked}
     for task in died:
         cause = None if task.cancelled() else task.exception()
         log.critical("%s has ended, so the controller stops", task.get_name(), exc_info=cause)
-    server.stop()  # type: ignore[no-untyped-call]
-    for loop in loops:
-        loop.cancel()
-    await asyncio.wait([api, *loops], timeout=_STOP_SECONDS)
+    for task in work:
+        task.cancel()
+    await asyncio.wait(work, timeout=_STOP_SECONDS)
     home.admin_socket.unlink(missing_ok=True)
     return 1 if died else 0
 
 
-def _server(home: Home, settings: Settings) -> Server:
-    server = Server(
-        create_app(Backend(home, settings)),
-        uds=home.admin_socket,
-        interface=Interfaces.ASGINL,
-        websockets=False,
-        backlog=1024,
-        log_level=LogLevels.error,
-        log_dictconfig={"handlers": {}, "formatters": {}, "loggers": {}},
-    )
-    # The embedded server takes no argument for it.
-    server.uds_permissions = 0o600
-    return server
+async def _show_life(home: Home) -> None:
+    """From the event loop that everything else runs on, so that systemd notices when it sticks."""
+    while not home.admin_socket.exists():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+    notify_systemd("READY=1")
+    while True:
+        notify_systemd("WATCHDOG=1")
+        await asyncio.sleep(_WATCHDOG_SECONDS)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,31 @@
+"""What each of the box's long-lived processes does for its own safety, and for systemd."""
+
+import contextlib
+import os
+import resource
+import socket
+from pathlib import Path
+
+
+def forbid_core_dumps() -> None:
+    """A dump would hold prompts, keys or the master secret. Children inherit this."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # The kernel ignores that limit when it pipes dumps to a program. This leaves memory out.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/coredump_filter").write_text("0", encoding="ascii")
+
+
+def allow_most_open_files() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def notify_systemd(*assignments: str) -> None:
+    """As `sd_notify`. Without systemd it does nothing."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as line:
+            abstract = address.startswith("@")
+            line.sendto(
+                "\n".join(assignments).encode(), f"\0{address[1:]}" if abstract else address
+            )
