@@ -26,7 +26,7 @@ def fixed_box(
     """As after `tokenbooth pool set`, with no roll of the engines to wait for."""
     gpus = engines + spare_gpus
     with tempfile.TemporaryDirectory(prefix="live-") as folder:
-        box = Box(folder, "--simulate", gpus, settings=settings)
+        box = Box(folder, "sim-chat", "--simulate", gpus, settings=settings)
         prepare_box(box.home, load_settings(box.home), [MODEL], gpus, lambda _: None)
         change = PoolChange(min_replicas=engines, max_replicas=engines, profile=dict(profile))
         with Store(box.home.store) as store:

@@ -19,6 +19,8 @@ class Welcome(Struct, frozen=True, kw_only=True):
     gpus: int
     models: list[str]
     currency: str
+    # Those of `models` that make embeddings.
+    embedding_models: list[str] = []
     # Set on the run that made the first tenant.
     tenant: str | None = None
     key: str | None = None
@@ -59,11 +61,37 @@ def welcome_text(box: Welcome, *, default_home: bool) -> str:
 
 def _snippets(box: Welcome, key: str) -> list[str]:
     """Flush left, so that they work as pasted."""
-    body = {"model": box.models[0], "messages": _QUESTION, "max_tokens": 60}
+    chats = [name for name in box.models if name not in box.embedding_models]
+    if not chats:
+        return _embedding_snippets(box, key)
+    body = {"model": chats[0], "messages": _QUESTION, "max_tokens": 60}
+    return [
+        *_opening(box, key, "chat/completions", body),
+        "stream = client.chat.completions.create(",
+        f"    model={json.dumps(chats[0])},",
+        f"    messages={json.dumps(_QUESTION)},",
+        "    max_tokens=60,",
+        "    stream=True,",
+        ")",
+        "for chunk in stream:",
+        '    print(chunk.choices[0].delta.content or "", end="", flush=True)',
+    ]
+
+
+def _embedding_snippets(box: Welcome, key: str) -> list[str]:
+    body = {"model": box.models[0], "input": "A cat sits."}
+    return [
+        *_opening(box, key, "embeddings", body),
+        f'made = client.embeddings.create(model={json.dumps(box.models[0])}, input="A cat sits.")',
+        "print(made.data[0].embedding[:4])",
+    ]
+
+
+def _opening(box: Welcome, key: str, route: str, body: object) -> list[str]:
     return [
         "Try it with curl:",
         "",
-        f"curl -sS {box.url}/v1/chat/completions \\",
+        f"curl -sS {box.url}/v1/{route} \\",
         f"  -H 'Authorization: Bearer {key}' \\",
         "  -H 'Content-Type: application/json' \\",
         f"  -d {shlex.quote(json.dumps(body))}",
@@ -72,14 +100,6 @@ def _snippets(box: Welcome, key: str) -> list[str]:
         "",
         "from openai import OpenAI",
         f'client = OpenAI(base_url="{box.url}/v1", api_key="{key}")',
-        "stream = client.chat.completions.create(",
-        f"    model={json.dumps(box.models[0])},",
-        f"    messages={json.dumps(_QUESTION)},",
-        "    max_tokens=60,",
-        "    stream=True,",
-        ")",
-        "for chunk in stream:",
-        '    print(chunk.choices[0].delta.content or "", end="", flush=True)',
     ]
 
 

@@ -42,11 +42,12 @@ def engine_command(pool: Pool, gpus: Sequence[str], socket: Path) -> EngineComma
 
 
 def _engine_itself(pool: Pool, gpus: Sequence[str], socket: Path) -> EngineCommand:
+    pooling = pool.manifest.task == "embedding"
     if pool.device == "simulated":
         from appliance.simulator.command import simulator_command
 
         return EngineCommand(
-            simulator_command(pool.model, pool.profile, pool.model_folder, socket),
+            simulator_command(pool.model, pool.profile, pool.model_folder, socket, pooling=pooling),
             {"PYTHONPATH": _PACKAGE_ROOT},
         )
     from appliance.fleet.vllm_command import vllm_command, vllm_environment
@@ -57,7 +58,15 @@ def _engine_itself(pool: Pool, gpus: Sequence[str], socket: Path) -> EngineComma
     if executable is None:
         raise Unavailable(f"vLLM {version} is not installed; run `tokenbooth up` to install it")
     return EngineCommand(
-        vllm_command(executable, pool.model, pool.profile, pool.model_folder, socket, pool.device),
+        vllm_command(
+            executable,
+            pool.model,
+            pool.profile,
+            pool.model_folder,
+            socket,
+            pool.device,
+            pooling=pooling,
+        ),
         vllm_environment(pool.device, gpus, socket.parent)
         | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if pool.profile.lora else {}),
     )

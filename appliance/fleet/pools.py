@@ -104,7 +104,8 @@ def _wishes(manifests: dict[int, Manifest], device: Device, gpus: Sequence[Gpu])
     if device == "simulated":
         most = _SIMULATED_MINIMUM if len(usable) >= _SIMULATED_MINIMUM_FROM_GPUS else 1
         for wish in wishes:
-            wish.min_replicas = min(wish.min_replicas, most)
+            wanted = 1 if wish.manifest.task == "embedding" else most
+            wish.min_replicas = min(wish.min_replicas, wanted)
     return wishes
 
 

@@ -16,16 +16,16 @@ _ALWAYS = (
     # Never a pickle, and the tokenizer and template that the gateway counts with.
     "--load-format=safetensors",
     "--tokenizer-mode=hf",
-    # Without this, a multimodal model fetches any address that a request names.
-    "--language-model-only",
     # Salts keep tenants' caches apart only under a hash that resists collisions.
-    "--enable-prefix-caching",
     "--prefix-caching-hash-algo=sha256",
     "--enable-prompt-tokens-details",
     "--scheduling-policy=priority",
     "--fingerprint-mode=none",
     "--disable-uvicorn-access-log",
 )
+# Left to itself, a multimodal model fetches any address that a request names. An empty list of
+# domains allows them all, so this names one that cannot exist.
+_NO_FETCHING = "--allowed-media-domains=nowhere.invalid"
 
 _FIXED_VARIABLES = {
     "LANG": "C.UTF-8",
@@ -35,6 +35,7 @@ _FIXED_VARIABLES = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
     # Even on a unix socket, an engine opens TCP ports for its own parts.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
@@ -52,7 +53,14 @@ _MOST_CPU_THREADS = 8
 
 
 def vllm_command(
-    executable: Path, name: str, profile: Profile, folder: Path, socket: Path, device: str
+    executable: Path,
+    name: str,
+    profile: Profile,
+    folder: Path,
+    socket: Path,
+    device: str,
+    *,
+    pooling: bool = False,
 ) -> list[str]:
     options: dict[str, object] = {
         "uds": socket,
@@ -68,7 +76,14 @@ def vllm_command(
         "kv-cache-dtype": None if profile.kv_dtype == "auto" else profile.kv_dtype,
         "speculative-config": profile.speculative and _speculation(profile.speculative),
     }
-    switches = list(_ALWAYS)
+    # An encoder gives wrong embeddings from a cached prefix.
+    switches = [*_ALWAYS, "--no-enable-prefix-caching" if pooling else "--enable-prefix-caching"]
+    if pooling:
+        options["runner"] = "pooling"
+    if images := profile.images:
+        limits = {"image": images.max_a_request, "video": 0, "audio": 0}
+        options["limit-mm-per-prompt"] = json.dumps(limits)
+    switches.append(_NO_FETCHING if profile.images else "--language-model-only")
     if profile.remote_code:
         switches.append("--trust-remote-code")
     if lora := profile.lora:

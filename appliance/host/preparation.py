@@ -33,6 +33,7 @@ class Prepared:
     device: Device
     gpus: list[Gpu]
     models: list[str]
+    embedding_models: list[str]
 
 
 @contextmanager
@@ -79,7 +80,8 @@ def prepare_box(
     device: Device = "simulated" if simulate else "gpu" if gpus else "cpu"
     with Store(home.store) as store, nullcontext() if simulate else adding_to_cache(home):
         models = ServedModels(home, store, device, gpus, progress, say or progress)
-        return Prepared(device, gpus, models.prepare(names, replace=replace))
+        served = models.prepare(names, replace=replace)
+        return Prepared(device, gpus, served, models.that_embed(served))
 
 
 def ensure_store(home: Home) -> None:

@@ -36,7 +36,7 @@ from appliance.registry.versions import (
     same_version,
 )
 from appliance.simulator.gpus import is_simulated
-from appliance.simulator.models import SIMULATED_MODELS
+from appliance.simulator.models import SIMULATED_MODELS, default_models
 from appliance.store.database import Store
 from appliance.tenants.audit import BOX, Act
 
@@ -84,7 +84,9 @@ class ServedModels:
         if replace and not typed:
             raise Invalid("--replace needs the model that is to replace the live one.")
         if typed or not self._versions():
-            defaults: Sequence[str | None] = SIMULATED_MODELS if self._simulated else [None]
+            defaults: Sequence[str | None] = (
+                default_models(len(self.gpus)) if self._simulated else [None]
+            )
             names = [self._take(each, replace) for each in typed or defaults]
         else:
             names = self._stored_names()
@@ -99,6 +101,10 @@ class ServedModels:
         self._make_ready(names, champions)
         declare_pools(self.store, [v.id for v in champions], self.device, self.gpus, clock.now())
         return [version.name for version in champions]
+
+    def that_embed(self, names: Sequence[str]) -> list[str]:
+        live = [v for v in self._versions() if v.is_champion and v.name in names]
+        return [version.name for version in live if version.manifest.task == "embedding"]
 
     @property
     def _simulated(self) -> bool:

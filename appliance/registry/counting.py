@@ -10,6 +10,7 @@ from appliance.errors import Invalid
 from appliance.registry.chat_template import ChatTemplate
 from appliance.registry.conversation import Json
 from appliance.registry.model_folder import chat_templates, special_tokens
+from appliance.registry.pooling import lowers_text
 from appliance.registry.template_bounds import OutOfBounds
 
 
@@ -23,14 +24,15 @@ class PromptCounter:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = _load_tokenizer(folder)
         self._special_tokens = special_tokens(folder)
+        self._lowers = lowers_text(folder)
         templates = _load_templates(folder)
         self._template = templates.get("default")
         self._tool_template = templates.get("tool_use", self._template)
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
 
     def text(self, prompt: str) -> Sequence[int]:
-        """As `/v1/completions` reads it."""
-        return self._tokenizer.encode(prompt).ids
+        """As `/v1/completions` and `/v1/embeddings` read it."""
+        return self._tokenizer.encode(prompt.lower() if self._lowers else prompt).ids
 
     def chat(
         self,

@@ -8,9 +8,11 @@ from appliance.host.cache_work import size_text
 from appliance.registry.capacity.estimate import RESERVE_BYTES, UTILIZATION
 from appliance.registry.manifest import Capability, ListPrice, Manifest, Profile, Source
 from appliance.registry.model_folder import ModelConfig, chat_templates
+from appliance.registry.pooling import MODULES, longest_input
 
 # A placeholder that the operator is expected to change.
 DEFAULT_PRICE = ListPrice(input=Decimal("0.20"), cached=Decimal("0.05"), output=Decimal("0.80"))
+_EMBEDDING_PRICE = ListPrice(input=Decimal("0.02"), cached=Decimal("0.02"), output=Decimal(0))
 
 _LONGEST_CONTEXT = {"cpu": 4096, "gpu": 32_768}
 _SEQUENCES = {"cpu": 8, "gpu": 64}
@@ -28,17 +30,32 @@ def derive_manifest(
     gpu_bytes: int | None,
 ) -> Manifest:
     config = ModelConfig(folder)
-    if not config.generates_text:
+    embeds = (folder / MODULES).exists()
+    if not (config.generates_text or embeds):
         kind = ", ".join(config.architectures) or "no architecture in its config.json"
-        raise Invalid(f"{name} does not generate text ({kind}). Choose a chat or base model.")
+        raise Invalid(
+            f"{name} does not generate text ({kind}). Choose a chat or base model, or an "
+            "embedding model in the Sentence Transformers layout."
+        )
     if config.context_length is None:
         raise Invalid(
             f"The config.json of {name} states no context length. "
             "Write a manifest that sets context_length (see docs/models.md)."
         )
     context = min(config.context_length, _LONGEST_CONTEXT[device])
+    if embeds:
+        context = min(context, longest_input(folder) or context)
     if device == "gpu" and gpu_bytes is not None:
         context = _fitted(name, context, config, weight_bytes, gpu_bytes)
+    if embeds:
+        return Manifest(
+            name=name,
+            task="embedding",
+            licence=licence,
+            source=source,
+            price=_EMBEDDING_PRICE,
+            profile=Profile(context_length=context),
+        )
     tool_parser, reasoning_parser = _parsers(config, chat_templates(folder).get("default", ""))
     capabilities: list[Capability] = ["schemas"]
     if tool_parser:

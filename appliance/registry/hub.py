@@ -43,6 +43,11 @@ _DESCRIPTIONS = frozenset(
     }
 )
 _VOCABULARIES = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"})
+# Sentence Transformers' files. Without them vLLM pools in another way, and says nothing.
+POOLING_FILE = re.compile(
+    r"modules\.json|sentence_bert_config\.json"
+    r"|\d_(Pooling|Dense)/(config\.json|model\.safetensors)"
+)
 
 
 class HubUnreachable(Unavailable):
@@ -61,7 +66,8 @@ class HubFile(Struct, frozen=True):
 
     @property
     def is_description(self) -> bool:
-        return self.name in _DESCRIPTIONS or self.name.endswith(".jinja")
+        pools = POOLING_FILE.fullmatch(self.name) is not None and not self.is_weights
+        return pools or self.name in _DESCRIPTIONS or self.name.endswith(".jinja")
 
 
 class Snapshot(Struct, frozen=True):
@@ -81,8 +87,9 @@ def weight_files(names: list[str]) -> list[str]:
     return [name for name in tensors if name.startswith("model")] or tensors
 
 
-def served_files(names: list[str], *, code: bool) -> list[str]:
+def served_files(names: list[str], *, code: bool, pooling: bool) -> list[str]:
     wanted = {*_DESCRIPTIONS, *_VOCABULARIES, *weight_files(names)}
+    wanted.update(filter(POOLING_FILE.fullmatch, names) if pooling else ())
     endings = (".jinja", ".py") if code else (".jinja",)
     return [n for n in names if FILE_NAME.fullmatch(n) and (n in wanted or n.endswith(endings))]
 
@@ -103,7 +110,7 @@ def list_snapshot(repo: str, revision: str) -> Snapshot:
         # Names become paths in the cache.
         listed = [file for file in info.siblings or () if FILE_NAME.fullmatch(file.rfilename)]
         names = [file.rfilename for file in listed]
-        wanted = served_files(names, code=True)
+        wanted = served_files(names, code=True, pooling=True)
         files = tuple(_describe(repo, commit, file) for file in listed if file.rfilename in wanted)
     licence = info.card_data.get("license") if info.card_data else None
     licence = licence if isinstance(licence, str) else None

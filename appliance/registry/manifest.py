@@ -28,7 +28,7 @@ Quantization = Literal[
 KvDtype = Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
 # These become paths in the mirror.
-FILE_NAME = re.compile(r"(additional_chat_templates/)?\w[\w.-]*", re.ASCII)
+FILE_NAME = re.compile(r"(additional_chat_templates/|\d_(Pooling|Dense)/)?\w[\w.-]*", re.ASCII)
 MODEL_NAME = re.compile(r"[A-Za-z0-9][\w.:/-]{0,199}", re.ASCII)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _PARSER = re.compile(r"[a-z0-9][a-z0-9_-]*")

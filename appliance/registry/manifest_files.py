@@ -57,11 +57,6 @@ def find_manifest(
 def require_servable(manifest: Manifest, device: str) -> None:
     if manifest.engine != "vllm":
         raise Invalid(f"{manifest.name} is set to the simulator, which has only its own models.")
-    if manifest.task != "generation":
-        raise Invalid(
-            f"{manifest.name} is an embedding model, and this release has no /v1/embeddings. "
-            "Choose a model that generates text."
-        )
     if gap := _gap_for_vllm(manifest):
         raise Invalid(f"For {manifest.name}, {gap}")
     if device == "cpu" and manifest.profile.gpu_count > 1:
@@ -99,10 +94,19 @@ def _typed_path(text: str) -> Path:
 def _gap_for_vllm(manifest: Manifest) -> str | None:
     if not (manifest.source.repo or manifest.source.folder):
         return "[source] needs a repo or a folder."
+    if manifest.task == "embedding" and (unfit := _only_for_text(manifest)):
+        return f"an embedding model cannot have {unfit}. Remove it."
     for capability, parser in (("tools", "tool_parser"), ("reasoning", "reasoning_parser")):
         if capability in manifest.capabilities and not getattr(manifest.profile, parser):
             return f"the capability '{capability}' needs {parser} under [profile]."
     return None
+
+
+def _only_for_text(manifest: Manifest) -> str | None:
+    parts = ("tool_parser", "reasoning_parser", "speculative", "lora", "images")
+    given = {"capabilities": manifest.capabilities}
+    given |= {name: getattr(manifest.profile, name) for name in parts}
+    return next((name for name, value in given.items() if value), None)
 
 
 def _manifest_paths(folder: Path) -> list[Path]:

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from appliance.errors import Invalid, did_you_mean
-from appliance.registry.manifest import Lora, Profile, Speculative
+from appliance.registry.manifest import Images, Lora, Profile, Speculative
 
-_SECTIONS = {"lora": Lora, "speculative": Speculative}
+_SECTIONS = {"images": Images, "lora": Lora, "speculative": Speculative}
 _FIELDS = [
     *Profile.__struct_fields__,
     *(f"{name}.{field}" for name, shape in _SECTIONS.items() for field in shape.__struct_fields__),
@@ -25,9 +25,9 @@ def changed_profile(base: Profile, changes: Mapping[str, Any]) -> Profile:
         section, _, inner = name.partition(".")
         value = changes[name]
         if inner:
-            fields[section] = (fields[section] or {}) | {inner: value}
+            fields[section] = (fields.get(section) or {}) | {inner: value}
         elif section in _SECTIONS and isinstance(value, bool):
-            fields[section] = (fields[section] or {}) if value else None
+            fields[section] = (fields.get(section) or {}) if value else None
         else:
             fields[section] = value
     return msgspec.convert(fields, Profile)
@@ -56,6 +56,6 @@ def profile_text(profile: Profile) -> str:
     for name, value in msgspec.to_builtins(profile).items():
         if isinstance(value, dict):
             pairs += [(f"{name}.{key}", inner) for key, inner in value.items() if inner is not None]
-        elif value != plain[name] or name in ("context_length", "max_sequences"):
+        elif value != plain.get(name) or name in ("context_length", "max_sequences"):
             pairs.append((name, value))
     return " ".join(f"{name}={str(v).lower() if isinstance(v, bool) else v}" for name, v in pairs)

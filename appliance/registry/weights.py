@@ -5,6 +5,7 @@ run needs no network and never serves other weights than the first did.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -21,6 +22,7 @@ from appliance.registry.hub import HubFile, HubUnreachable, Snapshot
 from appliance.registry.manifest import Manifest
 from appliance.registry.model_checks import tensors_in
 from appliance.registry.model_folder import read_json
+from appliance.registry.pooling import MODULES, check_pooling
 
 __all__ = [
     "SPARE_BYTES",
@@ -48,17 +50,29 @@ class Weights(msgspec.Struct, frozen=True):
 
 
 def ensure_weights(manifest: Manifest, progress: Progress) -> Weights:
-    source, code = manifest.source, manifest.profile.remote_code
+    weights = _weights(manifest, progress)
+    if manifest.task == "embedding":
+        check_pooling(manifest.name, weights.folder, list(weights.files))
+    return weights
+
+
+def _weights(manifest: Manifest, progress: Progress) -> Weights:
+    source, pooling = manifest.source, manifest.task == "embedding"
+    served = partial(hub.served_files, code=manifest.profile.remote_code, pooling=pooling)
     if source.folder is not None:
         folder = Path(source.folder).expanduser().resolve()
         local_weight_files(folder)
-        paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+        paths = [*folder.iterdir(), *folder.glob("*/*")]
         names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
-        return Weights(folder, None, dict.fromkeys(hub.served_files(names, code=code)))
+        return Weights(folder, None, dict.fromkeys(served(names)))
     if source.repo is None:
         raise Invalid(f"{manifest.name} has no weights. Set repo or folder under [source].")
     snapshot = _pinned(source.repo, source.revision or "main", progress)
-    files = [file for file in snapshot.files if code or not file.name.endswith(".py")]
+    if pooling and all(file.name != MODULES for file in snapshot.files):
+        # An earlier release pinned it without the files that say how to pool.
+        snapshot = _listed(snapshot.repo, snapshot.commit, progress)
+    wanted = served([file.name for file in snapshot.files])
+    files = [file for file in snapshot.files if file.name in wanted]
     folder = _fetch(snapshot, files, progress)
     # One that is a link has been through this, and the mirror answers for it now.
     if not all((folder / file.name).is_symlink() for file in files):

@@ -25,7 +25,7 @@ CHAT = "sim-chat"
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
-    with Box(tmp_path_factory.mktemp("offers"), "--simulate", 2) as box:
+    with Box(tmp_path_factory.mktemp("offers"), "sim-chat", "--simulate", 2) as box:
         yield box
 
 

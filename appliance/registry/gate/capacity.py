@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
 
 from msgspec import structs
 
 from appliance.errors import Invalid
+from appliance.fleet.embedding_client import tokens_at_once
 from appliance.fleet.engine_client import NoAnswer
 from appliance.fleet.pool_rows import Device
 from appliance.registry.capacity.sources import formula_estimate
@@ -32,6 +34,9 @@ Sample = tuple[float, float]
 async def check_capacity(trial: Trial) -> Verdict:
     workload = workload_for(trial.device, trial.settings, trial.profile.context_length)
     kv_tokens = cache_fact(await trial.probe.metrics(), "kv_cache_size_tokens")
+    if embeds := trial.manifest.task == "embedding":
+        workload = structs.replace(workload, output_tokens=0)
+        kv_tokens = kv_tokens or tokens_at_once(trial.profile)
     if kv_tokens is None:
         raise NoAnswer("its metrics do not give the size of its KV cache")
     length = workload.prompt_tokens + workload.output_tokens
@@ -45,7 +50,7 @@ async def check_capacity(trial: Trial) -> Verdict:
         levels=tuple(sorted(levels, key=lambda level: level.concurrency)),
         measured=max((level.concurrency for level in levels if level.within_slo), default=0),
         kv_tokens=kv_tokens,
-        formula=await asyncio.to_thread(_formula, trial, length, kv_tokens),
+        formula=None if embeds else await asyncio.to_thread(_formula, trial, length, kv_tokens),
     )
     return judge_capacity(trial.results.capacity)
 
@@ -81,6 +86,8 @@ def level_of(concurrency: int, samples: Sequence[Sample], workload: Workload) ->
 def judge_capacity(found: Capacity) -> Verdict:
     wanted, formula = found.workload, found.formula
     slo = f"{wanted.first_token_ms:,g} ms to the first token and {wanted.token_ms:,g} ms a token"
+    if not wanted.output_tokens:
+        slo = f"{wanted.first_token_ms:,g} ms to the answer"
     if not found.measured:
         lone = found.levels[0]
         return Verdict(
@@ -154,6 +161,10 @@ async def _hold(trial: Trial, workload: Workload, concurrency: int) -> list[Samp
 async def _request(trial: Trial, workload: Workload) -> Sample:
     """Only the first and the last token come as chunks, which spares the controller's loop."""
     tokens = workload.output_tokens
+    if not tokens:
+        began = time.monotonic()
+        await trial.probe.embed(filler(workload.prompt_tokens))
+        return time.monotonic() - began, 0.0
     timed = await trial.probe.timed(
         COMPLETIONS,
         prompt=filler(workload.prompt_tokens),

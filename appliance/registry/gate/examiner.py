@@ -11,7 +11,16 @@ from appliance.fleet import golden
 from appliance.fleet.engine_client import NoAnswer
 from appliance.fleet.tuning import EngineSettings
 from appliance.registry.counting import PromptCounter
-from appliance.registry.gate import caching, launch, metering, parsing, quantization, runs, staging
+from appliance.registry.gate import (
+    caching,
+    embedding,
+    launch,
+    metering,
+    parsing,
+    quantization,
+    runs,
+    staging,
+)
 from appliance.registry.gate.capacity import check_capacity
 from appliance.registry.gate.pricing import check_price
 from appliance.registry.gate.priority import check_priority
@@ -83,12 +92,13 @@ class Examiner:
             await self._record("launch", self._launch(version))
         else:
             await self._record("launch", _known(Verdict("not_run", "Its files are not sound.")))
+        instead = embedding.CHECKS if version.manifest.task == "embedding" else {}
         for name, check in _BEFORE_HARDWARE.items():
-            await self._record(name, self._ask(check))
+            await self._record(name, self._ask(instead.get(name, check)))
         # This needs no engine, and may be why there is none.
         await self._record("quantized hardware", asyncio.to_thread(self._hardware))
         for name, check in _AFTER_HARDWARE.items():
-            await self._record(name, self._ask(check))
+            await self._record(name, self._ask(instead.get(name, check)))
         price = self._read(lambda store: check_price(store, version.name, clock.now()))
         await self._record("price", price)
 
@@ -121,7 +131,7 @@ class Examiner:
         assert standing.engine.socket
         probe = self._probe(standing.engine.socket, pool.model)
         # The warm-up has recorded its answer, which is worth nothing unless it can be repeated.
-        answer = await probe.continuation(golden.PROMPT, golden.TOKENS)
+        answer = await probe.golden_answer(version.manifest.task)
         recorded = await self._write(lambda store: golden.recorded_or_first(store, pool, answer))
         if not golden.agrees(recorded, answer):
             summary = "The engine answered the golden prompt in two different ways."

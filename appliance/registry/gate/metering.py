@@ -25,7 +25,7 @@ METRICS = (
     "request_queue_time_seconds_count",
 )
 _TOKENS = 6
-_AWKWARD = "  Zoë paid 1,234.50 € for 寿司 🙂\n\tif x<2: pass "
+AWKWARD = "  Zoë paid 1,234.50 € for 寿司 🙂\n\tif x<2: pass "
 _TURNS = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hello."},
@@ -62,8 +62,8 @@ def judge_running_usage(streams: Mapping[str, Sequence[Frame]], tokens: int) -> 
 
 
 async def check_prompt_count(trial: Trial) -> Verdict:
-    text = await trial.probe.whole(COMPLETIONS, prompt=_AWKWARD, max_tokens=1)
-    counts = {"plain text": (len(trial.counter.text(_AWKWARD)), _prompt_tokens(text))}
+    text = await trial.probe.whole(COMPLETIONS, prompt=AWKWARD, max_tokens=1)
+    counts = {"plain text": (len(trial.counter.text(AWKWARD)), _prompt_tokens(text))}
     for case, fields in _chats(trial).items():
         try:
             ours = trial.counter.chat(
@@ -103,7 +103,7 @@ def judge_metric_names(metrics: str) -> Verdict:
 def _chats(trial: Trial) -> dict[str, dict[str, Any]]:
     hello = {"messages": from_user("Hello.")}
     chats: dict[str, dict[str, Any]] = {
-        "one message": {"messages": from_user(_AWKWARD)},
+        "one message": {"messages": from_user(AWKWARD)},
         "several turns": {"messages": _TURNS},
     }
     if "tools" in trial.manifest.capabilities and trial.profile.tool_parser:

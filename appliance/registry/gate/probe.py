@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from appliance.fleet import golden
+from appliance.fleet.embedding_client import EMBEDDINGS, Embedded
 from appliance.fleet.engine_client import Choice, NoAnswer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -128,6 +129,17 @@ class Probe:
         with _failures():
             body = await self._post(COMPLETIONS, fields)
             return golden.steps_of(msgspec.json.decode(body, type=_Continuation).choices[0])
+
+    async def embed(self, given: object, **fields: Any) -> Embedded:
+        with _failures():
+            body = await self._post(EMBEDDINGS, fields | {"input": given})
+            return msgspec.json.decode(body, type=Embedded)
+
+    async def golden_answer(self, task: str) -> list[golden.Step]:
+        if task != "embedding":
+            return await self.continuation(golden.PROMPT, golden.TOKENS)
+        found = (await self.embed(golden.PROMPT)).data
+        return golden.steps_of(Choice("", vector=found[0].embedding if found else []))
 
     async def frames(self, route: str, **fields: Any) -> list[Frame]:
         return [frame for _, frame in await self.timed(route, **fields)]

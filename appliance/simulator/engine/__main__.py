@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("--uds", required=True)
     parser.add_argument("--served-model-name", dest="model", required=True)
     parser.add_argument("--profile", required=True, help="the serving profile, as JSON")
+    parser.add_argument("--runner", choices=("generate", "pooling"), default="generate")
     given = parser.parse_args()
     listener = socket.socket(socket.AF_UNIX)
     try:
@@ -108,11 +109,20 @@ def main() -> None:
     except (OSError, TokenboothError, msgspec.DecodeError) as error:
         sys.exit(f"{type(error).__name__}: {error}")
     batcher = _batcher(profile)
-    metrics = Metrics(given.model, profile, batcher)
+    pooling = given.runner == "pooling"
+    metrics = Metrics(given.model, profile, batcher, pooling=pooling)
     runner = Runner(batcher, metrics, faults)
     adapters = Adapters(enabled=profile.lora is not None)
-    generator = Generator(given.model, profile.context_length, counter, runner, adapters)
-    routes = Routes(given.model, profile.context_length, given.folder, generator, runner, metrics)
+    generator = Generator(given.model, profile, counter, runner, adapters)
+    routes = Routes(
+        given.model,
+        profile.context_length,
+        given.folder,
+        generator,
+        runner,
+        metrics,
+        pooling=pooling,
+    )
     uvloop.run(_serve(listener, routes, runner))
 
 

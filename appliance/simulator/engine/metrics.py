@@ -33,7 +33,8 @@ class Histogram:
 
 
 class Metrics:
-    def __init__(self, model: str, profile: Profile, batcher: Batcher) -> None:
+    def __init__(self, model: str, profile: Profile, batcher: Batcher, *, pooling: bool) -> None:
+        self._pooling = pooling
         self._model = json.dumps(model, ensure_ascii=False)
         self._context_length = profile.context_length
         self._draft_length = profile.speculative.tokens if profile.speculative else 0
@@ -48,7 +49,7 @@ class Metrics:
     def first_token(self, sequence: Sequence, now: float) -> None:
         self._prompt_tokens += len(sequence.prompt)
         self._cached_tokens += sequence.cached_tokens
-        self._generated_tokens += 1
+        self._generated_tokens += not self._pooling
         self._first_token_at[sequence] = now
         self._first_token.observe(now - sequence.arrived_at)
 
@@ -127,4 +128,6 @@ class Metrics:
             "num_gpu_blocks": blocks,
             "prefix_caching_hash_algo": "sha256",
         }
+        if self._pooling:
+            facts |= {"enable_prefix_caching": False, "kv_cache_size_tokens": None}
         return ",".join(f'{name}="{value}"' for name, value in facts.items())

@@ -170,10 +170,10 @@ def check_tools(request: ChatRequest) -> None:
         raise Refusal("`tool_choice` names none of the `tools`.", "tool_choice")
 
 
-def check_length(prompt: list[int], context_length: int) -> None:
+def check_length(prompt: list[int], context_length: int, output: int) -> None:
     if not prompt:
         raise Refusal("The prompt cannot be empty.", "prompt")
-    if len(prompt) >= context_length:
+    if len(prompt) + output > context_length:
         at_least = min(len(prompt), context_length + 1)
         problem = (
             f"This model's maximum context length is {context_length} tokens. However, your "

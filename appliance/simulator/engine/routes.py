@@ -6,6 +6,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
@@ -13,6 +14,7 @@ from urllib.parse import parse_qs
 import msgspec
 
 from appliance.errors import Invalid
+from appliance.simulator.engine.embeddings import EmbeddingRequest
 from appliance.simulator.engine.generation import Generator
 from appliance.simulator.engine.http import Connection, Request
 from appliance.simulator.engine.metrics import Metrics
@@ -22,6 +24,11 @@ from appliance.simulator.engine.runner import Runner
 from appliance.simulator.faults import FAULTS_ROUTE, REQUESTS_ROUTE, Faults, Received, changed
 
 _RECORDED_REQUESTS = 32
+_GENERATING: dict[str, type[Sampling]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+_POOLING: dict[str, type[Sampling]] = {"/v1/embeddings": EmbeddingRequest}
 _encode = msgspec.json.encode
 
 
@@ -34,6 +41,8 @@ class Routes:
         generator: Generator,
         runner: Runner,
         metrics: Metrics,
+        *,
+        pooling: bool,
     ) -> None:
         self._context_length = context_length
         self._generator = generator
@@ -47,8 +56,6 @@ class Routes:
             return _model_list({model: str(folder), **adapters.paths}, context_length)
 
         self._table: dict[tuple[str, str], Callable[[Connection, Request], None]] = {
-            ("POST", "/v1/chat/completions"): lambda c, r: self._generate(c, r, ChatRequest),
-            ("POST", "/v1/completions"): lambda c, r: self._generate(c, r, CompletionRequest),
             ("POST", "/tokenize"): self._tokenize,
             ("GET", "/v1/models"): lambda c, _: c.respond(200, models()),
             ("GET", "/version"): lambda c, _: c.respond(200, b'{"version":"0.35.0"}'),
@@ -59,6 +66,8 @@ class Routes:
             ("DELETE", FAULTS_ROUTE): lambda c, _: self._set_faults(c, self._start_faults),
             ("GET", REQUESTS_ROUTE): lambda c, _: c.respond(200, _encode(list(self._received))),
         }
+        for path, shape in (_POOLING if pooling else _GENERATING).items():
+            self._table["POST", path] = partial(self._generate, shape=shape)
         if adapters.enabled:
             self._table |= {
                 ("POST", "/v1/load_lora_adapter"): lambda c, r: c.respond(
