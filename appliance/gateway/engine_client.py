@@ -3,10 +3,13 @@ the relay. Closing a connection is how an engine is told to stop generating."""
 
 import asyncio
 import contextlib
+import os
 import re
 from typing import cast
 
 import httptools
+
+from appliance.gateway.gathering import Lane
 
 # vLLM closes an idle connection after 5 s. Staying well below keeps that from racing a request.
 _IDLE_SECONDS = 2.0
@@ -26,7 +29,9 @@ class EngineConnection(asyncio.Protocol):
         self.status = 0
         self.complete = False
         self.closed = False
-        self.gathered = False
+        # Set while it is read once a window, and not by the event loop.
+        self.lane: Lane | None = None
+        self._descriptor = -1
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -66,7 +71,40 @@ class EngineConnection(asyncio.Protocol):
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
+    def gather_in(self, lane: Lane | None) -> None:
+        """None hands it back to the event loop."""
+        if self.lane is not None:
+            if lane is None:
+                self._leave_lane()
+                self._transport.resume_reading()
+        elif lane is not None and not (self.closed or self.complete or self._paused):
+            self._transport.pause_reading()
+            self._descriptor = self._transport.get_extra_info("socket").fileno()
+            lane.add(self._descriptor, self._read_gathered)
+            self.lane = lane
+
+    def _leave_lane(self) -> None:
+        if self.lane is not None:
+            self.lane.remove(self._descriptor)
+            self.lane = None
+
+    def _read_gathered(self) -> None:
+        try:
+            data = os.read(self._descriptor, _MOST_BUFFERED)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+            return
+        self.data_received(data)
+        # What one read cannot take is better left to the event loop.
+        if self.complete or len(data) == _MOST_BUFFERED:
+            self.gather_in(None)
+
     def close(self) -> None:
+        self._leave_lane()
         self.closed = True
         self._transport.abort()
 
@@ -85,6 +123,7 @@ class EngineConnection(asyncio.Protocol):
             self.close()
         if len(self._body) > _MOST_BUFFERED and not (self._paused or self.closed):
             self._paused = True
+            self._leave_lane()
             self._transport.pause_reading()
         if self._body or self.complete:
             self.wake()
@@ -92,6 +131,7 @@ class EngineConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         # The parser refers back to us: without it, no cycle is left for the collector.
         self.closed, self._parser = True, None
+        self._leave_lane()
         self.wake()
 
     def on_headers_complete(self) -> None:

@@ -16,6 +16,7 @@ from appliance.gateway.desk_client import DeskClient
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.engine_client import EngineConnection, Engines
 from appliance.gateway.errands import Errand
+from appliance.gateway.gathering import Gatherer
 from appliance.gateway.order import Order
 from appliance.gateway.padded_relay import PaddedRelay
 from appliance.gateway.relay import EmbeddingRelay, EngineFailed, Relay
@@ -54,6 +55,7 @@ class Post(NamedTuple):
 
     desk: DeskClient
     engines: Engines
+    gatherer: Gatherer
     bodies: BodyRoom
     tally: Tally
     settings: Settings
@@ -86,11 +88,12 @@ class Exchange:
         self._relay = self._choose_relay(dialect)
         self._connection: EngineConnection | None = None
         self._dispatched_at = 0.0
-        self._at_desk = self._reached_engine = self._looking = False
+        self._at_desk = self._reached_engine = self._looking = self._cancelled_outside = False
         self._failure: Failure | None = None
         self._interruption: Fault | None = None
         self._task: asyncio.Task[object] | None = None
         self._reported = Counts()
+        self._paced = 0
 
     async def run(self) -> None:
         watching = asyncio.create_task(self._watch_client())
@@ -107,6 +110,8 @@ class Exchange:
                 await self._relay.fail(fault)
         finally:
             watching.cancel()
+        if self._cancelled_outside:
+            raise asyncio.CancelledError
 
     def interrupt(self, fault: Fault) -> None:
         """Ends the request wherever it waits. Once it is settling, it is left to finish."""
@@ -121,6 +126,19 @@ class Exchange:
         counts, last = self._relay.meter.counts(), self._reported
         self._reported = counts
         return None if counts == last else counts
+
+    def new_tokens(self) -> int:
+        """Since this was last asked."""
+        before, self._paced = self._paced, self._relay.meter.output
+        return self._paced - before
+
+    def follow_window(self) -> None:
+        """The first token is never held back."""
+        connection, gatherer = self._connection, self._post.gatherer
+        if connection is None or self._relay.first_token_at is None:
+            return
+        if (connection.lane is None) == bool(gatherer.window):
+            connection.gather_in(gatherer.lane())
 
     def check_deadlines(self, now: float) -> None:
         relay, deadlines, connection = self._relay, self._deadlines, self._connection
@@ -158,6 +176,7 @@ class Exchange:
         """It will not be retried now."""
         self._order.request.forget_prompt()
         self._post.bodies.release(self.id)
+        self.follow_window()
         meter = self._relay.meter
         if self._order.prompt_tokens >= _LONG_PROMPT and not meter.finished:
             self._desk.send(messages.Report([(self.id, meter.counts())]))
@@ -196,7 +215,7 @@ class Exchange:
             return error.fault
         except asyncio.CancelledError:
             assert task is not None
-            task.uncancel()
+            self._cancelled_outside = self._interruption is None or task.uncancel() > 0
             return self._interruption or errors.GATEWAY_RESTARTING
         except Exception:
             log.exception("Request %s failed.", self.id)

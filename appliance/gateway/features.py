@@ -73,7 +73,7 @@ def _check_task(request: Request, manifest: Manifest, tenant: TenantEntry) -> No
 
 
 def _check_images(request: Request, manifest: Manifest) -> None:
-    if (images := manifest.profile.images) is None:
+    if not (images := manifest.profile.images):
         message = "This model does not support images: it takes text only. Remove them."
         raise api_error("unsupported_feature", message, "messages")
     if request.images > images.max_a_request:

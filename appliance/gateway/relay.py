@@ -128,7 +128,7 @@ class Relay:
             else:
                 choices += chunk.choices
                 output = meter.output
-        if connection.gathered:
+        if connection.lane is not None:
             return merge(choices) if len(choices) > 1 else choices, output, error
         if self._on_first_token is not None and meter.output:
             self.first_token_at = self.heard_at

@@ -22,6 +22,7 @@ from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.engine_client import Engines
 from appliance.gateway.errands import Errand, reply_to_nobody
 from appliance.gateway.exchange import Exchange, Post
+from appliance.gateway.gathering import Gatherer
 from appliance.gateway.listener import drop_stuck_clients
 from appliance.gateway.order import Order, OrderTaker
 from appliance.gateway.reply import Reply, ignored_header, limit_headers, version_headers
@@ -67,7 +68,10 @@ class Worker:
         self._engines = Engines()
         self._bodies = BodyRoom(settings.gateway)
         self._tally = Tally(logs_requests=settings.logs.requests)
-        self._post = Post(self._desk, self._engines, self._bodies, self._tally, settings)
+        self._gatherer = Gatherer(settings.gateway.window_ms / 1000)
+        self._post = Post(
+            self._desk, self._engines, self._gatherer, self._bodies, self._tally, settings
+        )
         self._bars = Bars()
         self._exchanges: dict[str, Exchange] = {}
         self._shadows: set[asyncio.Task[None]] = set()
@@ -200,9 +204,12 @@ class Worker:
             for _ in range(_TICKS_A_REPORT):
                 await asyncio.sleep(_TICK_SECONDS - time.monotonic() % _TICK_SECONDS + 0.001)
                 listening = listening or drop_stuck_clients(patience)
-                now = time.monotonic()
-                for exchange in self._exchanges.values():
+                now, exchanges = time.monotonic(), self._exchanges.values()
+                tokens = sum([exchange.new_tokens() for exchange in exchanges])
+                self._gatherer.follow(tokens / _TICK_SECONDS)
+                for exchange in exchanges:
                     exchange.check_deadlines(now)
+                    exchange.follow_window()
             self._engines.close_idle(asyncio.get_running_loop().time())
             self._report()
 

@@ -61,6 +61,7 @@ KINDS = {
     "model_unavailable": Kind(503, "server_error", retryable=True),
     "store_unavailable": Kind(503, "server_error", retryable=True),
     "gateway_restarting": Kind(503, "server_error", retryable=True),
+    "gave_way": Kind(503, "server_error", retryable=True),
     "maintenance": Kind(503, "server_error", retryable=True),
     "first_token_timeout": Kind(504, "server_error", retryable=True),
     "engine_stalled": Kind(504, "server_error", retryable=True),
@@ -148,3 +149,4 @@ IN_MAINTENANCE = Fault(
     "maintenance", "The provider is working on this server. Try again later.", retry_after=60.0
 )
 CANCELLED = Fault("request_cancelled", "The provider has cancelled this request.")
+GAVE_WAY = Fault("gave_way", "This line of a batch gave way to live work, and runs again.")

@@ -87,9 +87,12 @@ class Box:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
         self._start_seconds = start_seconds
+        self.model = None
         self.home.prepare()
-        if settings:
-            self.home.settings.write_text(settings)
+        # The canary would use up a test's injected faults, and show among what engines received.
+        if "[isolation]" not in settings:
+            settings += "\n[isolation]\ncanary_seconds = 86400\n"
+        self.home.settings.write_text(settings)
 
     def __enter__(self):
         return self.start()
@@ -176,8 +179,14 @@ class Box:
             self.admin("POST", f"/tenants/{name}/top-ups", {"amount_nano": amount})
         return Tenant(self, name, None, None).another_key(**(key or {}))
 
-    def engines(self, state="ready"):
-        return self.query("SELECT * FROM engines WHERE state = ? ORDER BY id", state)
+    def engines(self, state="ready", model=None):
+        """Of this model, or else of the box's first. With `"%"`, of all."""
+        return self.query(
+            """SELECT e.* FROM engines e JOIN pools p ON p.id = pool_id
+               JOIN models m ON m.id = model_id WHERE e.state = ? AND m.name LIKE ? ORDER BY e.id""",
+            state,
+            model or self.model or "%",
+        )
 
     def engine_socket(self):
         return Path(wait_for(self.engines, "a ready engine")[0]["address"])
@@ -188,7 +197,7 @@ class Box:
             faults.inject(Path(engine["address"]), **changes)
 
     def reset_faults(self):
-        for engine in self.engines():
+        for engine in self.engines(model="%"):
             faults.reset(Path(engine["address"]))
 
     def received(self):

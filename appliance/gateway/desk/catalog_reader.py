@@ -19,6 +19,7 @@ from appliance.store.database import Params, Store
 Entry = TypeVar("Entry")
 
 _REACHABLE = "(SELECT id FROM models WHERE state IN ('live', 'deprecated'))"
+_IN_ROTATION = "state = 'ready' AND leaked_at IS NULL"
 _KEYS = """SELECT keys.*, generation FROM keys JOIN trust_groups g ON g.id = trust_group
            WHERE revision > ?"""
 _POOLS = f"""
@@ -26,16 +27,16 @@ _POOLS = f"""
         (SELECT json_group_array(json_object(
              'id', id, 'pool_id', pool_id, 'address', address,
              'slots', slots, 'kv_tokens', kv_tokens
-         )) FROM engines WHERE pool_id = pools.id AND state = 'ready') AS engines,
+         )) FROM engines WHERE pool_id = pools.id AND {_IN_ROTATION}) AS engines,
         (SELECT json_group_object(tenant_id, slots) FROM reservations WHERE pool_id = pools.id)
             AS reservations,
-        (SELECT min(context_length) FROM engines WHERE pool_id = pools.id AND state = 'ready')
+        (SELECT min(context_length) FROM engines WHERE pool_id = pools.id AND {_IN_ROTATION})
             AS shortest_context
     FROM pools WHERE enabled AND model_id IN {_REACHABLE}"""
 _ADAPTERS = f"""
     SELECT *,
         (SELECT json_group_array(engine_id) FROM engines JOIN engine_adapters ON engine_id = id
-         WHERE adapter_id = adapters.id AND state = 'ready') AS engines
+         WHERE adapter_id = adapters.id AND {_IN_ROTATION}) AS engines
     FROM adapters WHERE removed_at IS NULL AND model_id IN {_REACHABLE}"""
 _JSON_COLUMNS = frozenset(
     {"models", "manifest", "profile", "engines", "reservations"}

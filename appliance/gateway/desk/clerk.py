@@ -7,7 +7,7 @@ from appliance import clock
 from appliance.admission.jobs import PRIORITY
 from appliance.admission.limiter import Caller, Grant, Limiter, Refusal
 from appliance.admission.limits import Limits
-from appliance.admission.scheduler import Dispatch, Failure, Job, PoolScheduler, Shed
+from appliance.admission.scheduler import Abort, Dispatch, Failure, Job, PoolScheduler, Shed
 from appliance.billing.books import Books
 from appliance.billing.charges import (
     GATEWAY_DIED,
@@ -37,7 +37,14 @@ from appliance.gateway.desk.outbox import Outbox
 from appliance.gateway.desk.pools import Pools
 from appliance.gateway.desk.quotes import Quoter
 from appliance.gateway.desk.reports import Reports
-from appliance.protocol.errors import CANCELLED, MODEL_DISABLED, ApiError, Fault, as_early_refusal
+from appliance.protocol.errors import (
+    CANCELLED,
+    GAVE_WAY,
+    MODEL_DISABLED,
+    ApiError,
+    Fault,
+    as_early_refusal,
+)
 from appliance.protocol.meter import Counts
 
 # A bar on streams is lifted when one ends. This only bounds how long a lost one could stand.
@@ -73,8 +80,9 @@ class Clerk:
         pools: Pools,
         reports: Reports,
         wait_seconds: float,
+        batch_discount: int = 0,
     ) -> None:
-        self._quoter = Quoter(desk_id, catalog, books, pools)
+        self._quoter = Quoter(desk_id, catalog, books, pools, batch_discount)
         self._catalog = catalog
         self._books = books
         self._pools = pools
@@ -131,6 +139,7 @@ class Clerk:
             # Past the queue: it must get through a full pool, and must not count as demand.
             self._dispatch(now, Dispatch(asked.id, asked.engine_id, PRIORITY["dedicated"]))
             return
+        wait_seconds = self._wait_seconds if asked.batch_id is None else asked.seconds_left / 2
         job = Job(
             id=asked.id,
             tenant_id=tenant.id,
@@ -142,8 +151,9 @@ class Clerk:
             sequences=asked.sequences,
             prefix=asked.prefix,
             fingerprint=asked.fingerprint,
-            deadline=now.seconds + min(self._wait_seconds, asked.seconds_left),
+            deadline=now.seconds + min(wait_seconds, asked.seconds_left),
             engines=self._pools.holders_of_adapter.get(asked.adapter_id or 0),
+            gives_way=asked.batch_id is not None,
             may_queue=not (is_live and tenant.early_429),
         )
         scheduler.submit(now.seconds, job)
@@ -208,6 +218,8 @@ class Clerk:
                     self._dispatch(now, decision)
                 elif isinstance(decision, Shed):
                     self.refuse(now, self.tickets[decision.job_id], faults.shed(decision))
+                elif isinstance(decision, Abort):
+                    self.cut(self.tickets[decision.job_id], GAVE_WAY)
                 else:
                     subject = f"tenant {self._catalog.tenants[decision.tenant_id].name}"
                     engines = ", ".join(map(str, decision.engines))

@@ -1,0 +1,73 @@
+"""A busy worker reads each stream once a window, and not once a token.
+
+What a token costs is system calls and wake-ups, so reading three at a time costs about a third.
+"""
+
+import asyncio
+import select
+from collections.abc import Callable
+
+# Tokens a second: below the first every frame goes at once, and from the second the window is full.
+_QUIET, _BUSY = 1_000, 3_000
+# Streams take turns, so that one beat's work holds up nothing else for long.
+_LANES = 5
+
+
+def window_for(tokens_a_second: float, longest: float) -> float:
+    """A window that is shorter than a token's gap would save nothing, so it starts at half."""
+    if tokens_a_second < _QUIET:
+        return 0.0
+    return longest * min(1.0, 0.5 + (tokens_a_second - _QUIET) / (_BUSY - _QUIET) / 2)
+
+
+class Lane:
+    """Sockets that the event loop does not watch. A silent one costs nothing here."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._readers: dict[int, Callable[[], None]] = {}
+
+    def add(self, descriptor: int, read: Callable[[], None]) -> None:
+        self._epoll.register(descriptor, select.EPOLLIN)
+        self._readers[descriptor] = read
+
+    def remove(self, descriptor: int) -> None:
+        del self._readers[descriptor]
+        self._epoll.unregister(descriptor)
+
+    def read(self) -> None:
+        if readers := self._readers:
+            for descriptor, _ in self._epoll.poll(0, len(readers)):
+                readers[descriptor]()
+
+
+class Gatherer:
+    def __init__(self, longest: float) -> None:
+        self.window = 0.0
+        self._longest = longest
+        self._lanes = [Lane() for _ in range(_LANES)]
+        self._joined = self._beats = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+
+    def follow(self, tokens_a_second: float) -> None:
+        """Once the window is 0, the caller must take every socket out of its lane."""
+        self.window = window_for(tokens_a_second, self._longest)
+        if self.window and self._timer is None:
+            self._due = asyncio.get_running_loop().time()
+            self._beat()
+
+    def lane(self) -> Lane | None:
+        """For one more stream. None while frames go at once."""
+        if not self.window:
+            return None
+        self._joined += 1
+        return self._lanes[self._joined % _LANES]
+
+    def _beat(self) -> None:
+        self._beats += 1
+        self._timer, loop = None, asyncio.get_running_loop()
+        if self.window:
+            self._due = max(self._due + self.window / _LANES, loop.time())
+            self._timer = loop.call_at(self._due, self._beat)
+        self._lanes[self._beats % _LANES].read()
