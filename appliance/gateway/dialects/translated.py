@@ -1,0 +1,60 @@
+"""What the dialects share that are translated into a chat."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+import msgspec
+from litestar import asgi
+from litestar.handlers import ASGIRouteHandler
+from litestar.types import Receive, Scope, Send
+
+from appliance.gateway.dialects.base import Dialect
+from appliance.gateway.reply import Reply
+from appliance.gateway.responses import WRONG_METHOD
+from appliance.gateway.worker import Worker
+from appliance.protocol.errors import INTERNAL_ERROR, ApiError
+from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.requests import Request, parse_request
+from appliance.protocol.translation.reading import Json
+
+log = logging.getLogger(__name__)
+
+
+class TranslatedDialect(Dialect):
+    # Its own words for the fields of a chat. Empty until then, while a fault has them already.
+    _field_names: Mapping[str, str] = {}
+
+    def _as_chat(self, body: Json, field_names: Mapping[str, str]) -> Request:
+        """Through the same checks as any chat, so that an engine gets nothing that they refuse."""
+        self._field_names = field_names
+        return parse_request(Endpoint.CHAT, msgspec.json.encode(body))
+
+
+def route(
+    path: str, dialect: Callable[[], Dialect], serve: Callable[[Dialect, Reply], Awaitable[None]]
+) -> ASGIRouteHandler:
+    @asgi(path, copy_scope=False)
+    async def post(scope: Scope, receive: Receive, send: Send) -> None:
+        reply = Reply(dict(scope["headers"]), receive, send)
+        # Where Anthropic's libraries look for it.
+        reply.headers.append((b"request-id", reply.request_id.encode()))
+        if scope.get("method") == "POST":
+            await serve(dialect(), reply)
+        else:
+            reply.headers.append((b"allow", b"POST"))
+            await dialect().fail(reply, WRONG_METHOD)
+
+    return post
+
+
+async def answer_with_count(worker: Worker, dialect: Dialect, reply: Reply, **more: str) -> None:
+    try:
+        tokens = await worker.count_tokens(dialect, reply)
+    except ApiError as error:
+        await reply.let_proxy_finish(worker.settings.gateway.max_body_bytes)
+        await dialect.fail(reply, error.fault)
+    except Exception:
+        log.exception("Request %s failed.", reply.request_id)
+        await dialect.fail(reply, INTERNAL_ERROR)
+    else:
+        await reply.json(200, msgspec.json.encode({**more, "input_tokens": tokens}))
