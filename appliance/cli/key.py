@@ -22,7 +22,7 @@ from appliance.cli.admin import (
 from appliance.cli.common import Invocation, fields, table
 from appliance.client import keys
 from appliance.client.connection import Connection
-from appliance.tenants.keys import Key, KeyChange, KeyTerms, Scope
+from appliance.tenants.keys import IssuedKey, Key, KeyChange, KeyTerms, Replacement, Scope
 
 _terms_options = options(
     click.option("--name", help="What it is for."),
@@ -73,9 +73,31 @@ def add(invocation: Invocation, connection: Connection, tenant: str, **terms: An
     Example:
       tokenbooth key add acme --name ci --expires 30d --spend-limit 20 --monthly
     """
-    issued = keys.add_key(connection, tenant, KeyTerms(**given(terms)))
-    note = "Keep the key now: it is not stored, and cannot be shown again."
-    invocation.show(issued, lambda: f"{fields([('Key', issued.key), *_facts(issued)])}\n\n{note}")
+    _show_once(invocation, keys.add_key(connection, tenant, KeyTerms(**given(terms))))
+
+
+@key.command()
+@click.argument("key_id", metavar="ID")
+@click.option("--keep-cache", is_flag=True, help="Keep the trust group. Not for a stolen key.")
+@click.option("--overlap", type=TIME, help="The old key works until this time, or for this span.")
+@with_connection
+def replace(
+    invocation: Invocation,
+    connection: Connection,
+    key_id: str,
+    keep_cache: bool,
+    overlap: datetime | None,
+) -> None:
+    """Make a key on another's terms, and revoke the old one with the keys that it made.
+
+    The new key's spending starts from nothing.
+
+    \b
+    Example:
+      tokenbooth key replace key-3f9c2a71d05be846 --keep-cache --overlap 24h
+    """
+    order = Replacement(keep_cache=keep_cache, overlap_until=overlap)
+    _show_once(invocation, keys.replace_key(connection, key_id, order))
 
 
 @key.command("set")
@@ -144,6 +166,11 @@ def list_all(invocation: Invocation, connection: Connection, tenant: str | None)
     ]
     none = "There are no keys. Make one with `tokenbooth key add TENANT`."
     invocation.show(found, lambda: table(headings, rows) if rows else none)
+
+
+def _show_once(invocation: Invocation, issued: IssuedKey) -> None:
+    note = "Keep the key now: it is not stored, and cannot be shown again."
+    invocation.show(issued, lambda: f"{fields([('Key', issued.key), *_facts(issued)])}\n\n{note}")
 
 
 def _facts(shown: Key) -> list[tuple[str, object]]:

@@ -2,7 +2,7 @@
 
 from appliance.client.connection import Connection, segment
 from appliance.client.tenants import tenant_path
-from appliance.tenants.keys import IssuedKey, Key, KeyChange, KeyTerms, LeakedKey
+from appliance.tenants.keys import IssuedKey, Key, KeyChange, KeyTerms, LeakedKey, Replacement
 
 
 def list_keys(connection: Connection, tenant: str | None = None) -> list[Key]:
@@ -15,6 +15,10 @@ def add_key(connection: Connection, tenant: str, terms: KeyTerms | None = None) 
 
 def change_key(connection: Connection, key_id: str, change: KeyChange) -> Key:
     return connection.patch(f"/keys/{segment(key_id)}", Key, change)
+
+
+def replace_key(connection: Connection, key_id: str, order: Replacement) -> IssuedKey:
+    return connection.post(f"/keys/{segment(key_id)}/replace", IssuedKey, order)
 
 
 def revoke_key(connection: Connection, key_id: str) -> Key:

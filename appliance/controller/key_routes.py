@@ -5,7 +5,7 @@ from litestar.params import FromPath, FromQuery, JSONBody
 
 from appliance.controller.access import ADMIN, READ, Caller
 from appliance.tenants import keys
-from appliance.tenants.keys import IssuedKey, Key, KeyChange, KeyTerms, LeakedKey
+from appliance.tenants.keys import IssuedKey, Key, KeyChange, KeyTerms, LeakedKey, Replacement
 
 
 @get("/keys", opt=READ)
@@ -30,9 +30,17 @@ async def revoke_key(call: Caller, key_id: FromPath[str]) -> Key:
     return await call.write(lambda store, act: keys.revoke_key(store, act, key_id))
 
 
+@post("/keys/{key_id:str}/replace", opt=ADMIN)
+async def replace_key(
+    call: Caller, key_id: FromPath[str], data: JSONBody[Replacement | None] = None
+) -> IssuedKey:
+    order = data or Replacement()
+    return await call.write(lambda store, act: keys.replace_key(store, act, key_id, order))
+
+
 @post("/leaked-keys", opt=ADMIN, status_code=200)
 async def revoke_leaked_key(call: Caller, data: JSONBody[LeakedKey]) -> Key:
     return await call.write(lambda store, act: keys.revoke_leaked_key(store, act, data))
 
 
-ROUTES = [list_keys, add_key, change_key, revoke_key, revoke_leaked_key]
+ROUTES = [list_keys, add_key, change_key, replace_key, revoke_key, revoke_leaked_key]

@@ -23,6 +23,8 @@ from appliance.fleet.store_writer import StoreWriter
 from appliance.fleet.tuning import EngineSettings
 from appliance.fleet.warmup import WarmUp, warm_up
 from appliance.host.home import Home
+from appliance.isolation.health import has_leaked
+from appliance.isolation.proof import prove_engine, refusal
 from appliance.observe.desks import is_alive, is_drained
 from appliance.observe.events import Event, Severity, record
 from appliance.store.database import Store
@@ -166,7 +168,30 @@ class Engine:
                 f"`tokenbooth pool restart {self.pool.name} --new-golden`",
                 of_gpu=True,
             )
+        await self._prove_isolation()
         return warmed
+
+    async def _prove_isolation(self) -> None:
+        self.progress = "proving its isolation"
+        proven = await prove_engine(self._address, self.pool, self._around.settings.start_seconds)
+        fault = refusal(proven, self.pool)
+
+        def keep(store: Store) -> None:
+            store.update("engines", self.row.id, **proven._asdict())
+            if fault:
+                record(store, self._event("alert", "engine_refused_isolation", proven.proof_detail))
+
+        await self._around.writer.insist(keep)
+        if fault:
+            raise fault
+
+    async def _leave_after_a_leak(self) -> None:
+        """The canary has already taken it out of rotation, so what runs on it may finish."""
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS)
+            with contextlib.suppress(StoreUnavailable):
+                if has_leaked(self._around.store, self.row.id):
+                    return self.leave("the canary found a leak between salts")
 
     async def _prove_gpus(self) -> None:
         watch, owed = self._around.gpus, {*self._owed_a_check, *self._unproven_gpus()}
@@ -192,9 +217,11 @@ class Engine:
         self.process.withhold_output()
         self.progress = None
         took = (clock.now() - self.row.created_at) / clock.SECOND
+        cache = f", with a KV cache of {warmed.kv_tokens:,} tokens"
+        embeds = self.pool.manifest.task == "embedding"
         await self._enter(
             "ready",
-            ("info", f"Ready after {took:.1f} s, with a KV cache of {warmed.kv_tokens:,} tokens."),
+            ("info", f"Ready after {took:.1f} s{'' if embeds else cache}."),
             slots=self.pool.slots,
             kv_tokens=warmed.kv_tokens,
             context_length=self.pool.profile.context_length,
@@ -204,7 +231,11 @@ class Engine:
 
     async def _serve(self) -> None:
         if self.row.state == "ready":
-            await _first(self._until_asked_to_leave(), self._prove_uncordoned_gpus())
+            await _first(
+                self._until_asked_to_leave(),
+                self._leave_after_a_leak(),
+                self._prove_uncordoned_gpus(),
+            )
             await self._enter(
                 "draining", ("info", f"Draining: {self.leaving}."), detail=self.leaving
             )

@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from appliance import clock
 from appliance.clock import Micros
+from appliance.isolation.hits import Result
 from appliance.isolation.tuning import IsolationSettings
 from appliance.observe import events
 from appliance.store.database import Store
 
 # What an engine showed before it was ready.
 Proof = Literal["proved", "no_cache", "inconclusive", "leak"]
-Result = Literal["passed", "inconclusive", "leak"]
 
 # In the place of an engine's id, for the sample of groups' salts.
 SALTS = 0

@@ -84,6 +84,13 @@ class IssuedKey(Key, frozen=True, kw_only=True):
     key: str
 
 
+class Replacement(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    # The new key joins the old one's trust group. Not for a key that may have been stolen.
+    keep_cache: bool = False
+    # Until when the old key works too. None: it is revoked at once.
+    overlap_until: datetime | None = None
+
+
 class LeakedKey(Struct, frozen=True, forbid_unknown_fields=True):
     key: str
 
@@ -104,7 +111,14 @@ def get_key(store: Store, key_id: str) -> Key:
 
 
 def add_key(
-    store: Store, act: Act, tenant_name: str, terms: KeyTerms, made_by: str | None = None
+    store: Store,
+    act: Act,
+    tenant_name: str,
+    terms: KeyTerms,
+    made_by: str | None = None,
+    *,
+    replacing: Key | None = None,
+    keep_cache: bool = False,
 ) -> IssuedKey:
     """Each key gets a trust group of its own, so no other key hits its cached prefixes."""
     _check_terms(terms)
@@ -115,9 +129,12 @@ def add_key(
         tenant = get_tenant(store, tenant_name)
         refuse_closed(tenant)
         # A tenant is not told which names exist, since some may be hidden from it.
-        if made_by is None:
+        if made_by is None and replacing is None:
             _check_models_exist(store, tenant.name, terms.models or ())
-        store.insert("trust_groups", id=trust_group, tenant_id=tenant.id)
+        if replacing and keep_cache:
+            trust_group = replacing.trust_group
+        else:
+            store.insert("trust_groups", id=trust_group, tenant_id=tenant.id)
         store.insert(
             "keys",
             id=key_id,
@@ -130,6 +147,23 @@ def add_key(
         )
         key = _audited(store, act, "key.add", key_id, None)
         return IssuedKey(**structs.asdict(key), key=secret)
+
+
+def replace_key(store: Store, act: Act, key_id: str, order: Replacement) -> IssuedKey:
+    """A new key on the old one's terms. The keys that the old one made end with it."""
+    with store.write():
+        old = get_key(store, key_id)
+        if old.revoked_at or (old.expires_at and from_datetime(old.expires_at) <= act.at):
+            raise Conflict(f"Key {key_id} has ended. Make a new one with `tokenbooth key add`.")
+        new = add_key(
+            store, act, old.tenant, old, old.made_by, replacing=old, keep_cache=order.keep_cache
+        )
+        if order.overlap_until is None:
+            revoke_key(store, act, key_id)
+        else:
+            end = min(order.overlap_until, old.expires_at or _LATEST_EXPIRY, key=from_datetime)
+            change_key(store, act, key_id, KeyChange(expires_at=end))
+        return new
 
 
 def change_key(store: Store, act: Act, key_id: str, change: KeyChange) -> Key:

@@ -1,5 +1,6 @@
-"""The master secret, and the cache salts derived from it. Only the gateway reads the secret."""
+"""The master secret, and the cache salts derived from it. The controller never reads it."""
 
+import os
 import secrets
 import stat
 from pathlib import Path
@@ -11,29 +12,41 @@ from appliance.errors import Invalid
 from appliance.host.private_files import write_private
 
 SECRET_BYTES = 32
+CREDENTIAL_NAME = "master.secret"
 
 
 def make_master_secret(path: Path) -> None:
     write_private(path, secrets.token_bytes(SECRET_BYTES))
 
 
-def check_master_secret(path: Path) -> None:
-    """Looks at the file without reading it."""
+def credential() -> Path | None:
+    """The secret as systemd hands it to a service. It wins over the file in the home."""
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    return path if folder and (path := Path(folder, CREDENTIAL_NAME)).exists() else None
+
+
+def check_master_secret(path: Path) -> Path:
+    """Looks at the file, or the credential, without reading it. Gives the one that is in force."""
+    open_to_others = stat.S_IRWXG | stat.S_IRWXO
+    if handed := credential():
+        # systemd grants the service its credential by an ACL, whose mask shows as the group's.
+        path, open_to_others = handed, open_to_others & ~stat.S_IRGRP
     if not path.exists():
         raise Invalid(
             f"The master secret {path} is missing. Put it back from a backup, or make a new one, "
-            f"which empties tenants' prefix caches: (umask 077; head -c 32 /dev/urandom > '{path}')"
+            "which empties tenants' prefix caches and loses their stored files: "
+            f"(umask 077; head -c 32 /dev/urandom > '{path}')"
         )
     status = path.stat()
-    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+    if status.st_mode & open_to_others:
         raise Invalid(f"Other users can open the master secret. Run: chmod 600 '{path}'")
     if status.st_size != SECRET_BYTES:
         raise Invalid(f"The master secret {path} is not 32 bytes long. Put it back from a backup.")
+    return path
 
 
 def read_master_secret(path: Path) -> bytes:
-    check_master_secret(path)
-    return path.read_bytes()
+    return check_master_secret(path).read_bytes()
 
 
 def cache_salt(master_secret: bytes, trust_group: str, generation: int) -> str:

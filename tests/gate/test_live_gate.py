@@ -41,7 +41,8 @@ _versions = itertools.count(1)
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
-    with Box(tmp_path_factory.mktemp("gate"), "--simulate", 2, settings=SETTINGS) as box:
+    folder = tmp_path_factory.mktemp("gate")
+    with Box(folder, "sim-chat", "--simulate", 2, settings=SETTINGS) as box:
         box.inject(tokens_per_second=2000)
         yield box
 
@@ -190,9 +191,15 @@ def test_an_engine_that_cannot_start_fails_the_launch(box):
     assert_nothing_is_left(box, label)
 
 
+def test_an_engine_that_ignores_the_salt_fails_the_launch(box):
+    label, _ = stage(box, ignore_salt=True)
+    assert "it ignores the salt" in finding(gate(box, label), "launch")["summary"]
+    assert_nothing_is_left(box, label)
+
+
 def test_a_failed_run_leaves_no_golden_answer_for_the_next(box):
-    label, _ = stage(box, profile={"kv_dtype": "fp8"}, wrong_answer=True, ignore_salt=True)
-    assert gate(box, label)["note"].startswith("It failed on salt, quantized quality.")
+    label, _ = stage(box, profile={"kv_dtype": "fp8"}, wrong_answer=True, ignore_priority=True)
+    assert gate(box, label)["note"].startswith("It failed on priority, quantized quality.")
     assert_nothing_is_left(box, label)
     assert not box.query("SELECT 1 FROM golden_answers WHERE model_id = ?", row(box, label)["id"])
 

@@ -25,6 +25,8 @@ class Secrets(Struct, frozen=True, kw_only=True):
     admin_token: bytes | None
     # Each webhook's URL and signing secret, by its id.
     webhooks: dict[int, tuple[str, str]]
+    # None until the box has signed a report.
+    signing_key: bytes | None = None
 
     def __repr__(self) -> str:
         return "Secrets()"

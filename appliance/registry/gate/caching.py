@@ -1,26 +1,22 @@
 """The prefix cache: salts keep tenants apart, and hits are reported as they are billed."""
 
-import asyncio
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from appliance.registry.gate.probe import CHAT, COMPLETIONS, from_user, new_salt
+from appliance.isolation.hits import (
+    USUAL_BLOCK,
+    Hit,
+    Hits,
+    judge,
+    prompt_on,
+    routes,
+    text_for_a_hit,
+)
+from appliance.registry.gate.probe import Probe, new_salt
 from appliance.registry.gate.report import Verdict
 from appliance.registry.gate.trial import Trial, cache_fact
 
-_SENTENCE = "The road follows the river past the old bridge. "
-# A prompt is never wholly a hit, and speculation can drop one more block.
-_BLOCKS = 3
-_USUAL_BLOCK = 16
 _OTHER_ENGINE = "Add the model again with an --engine-version that passes the gate."
-
-
-class Hit(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int | None
-
-
-Hits = Mapping[str, Sequence[Hit]]
 
 
 async def check_salt(trial: Trial) -> Verdict:
@@ -34,21 +30,11 @@ async def check_cached_counts(trial: Trial) -> Verdict:
 
 def judge_salt(hits: Hits) -> Verdict:
     """For each route: a prompt, the same again, and the same under another salt."""
-    for route, (_, again, stranger) in hits.items():
-        if stranger.cached_tokens:
-            return Verdict(
-                "failed",
-                f"On {route}, {stranger.cached_tokens:,} tokens cached under one salt were a hit "
-                "under another, so a tenant could tell what others have sent.",
-                _OTHER_ENGINE,
-            )
-        if not again.cached_tokens:
-            return Verdict(
-                "failed",
-                f"On {route} even the same salt got no hit, so isolation cannot be shown.",
-                "See the check of cached counts.",
-            )
-    return Verdict("passed", f"Only the same salt hits the cache, on {' and '.join(hits)}.")
+    result, summary = judge(hits)
+    if result == "passed":
+        return Verdict("passed", summary)
+    fix = _OTHER_ENGINE if result == "leak" else "See the check of cached counts."
+    return Verdict("failed", summary, fix)
 
 
 def judge_cached_counts(hits: Hits) -> Verdict:
@@ -70,22 +56,27 @@ def judge_cached_counts(hits: Hits) -> Verdict:
     return Verdict("passed", f"A new prompt has none, and a repeated one {' and '.join(shown)}.")
 
 
-async def _hits(trial: Trial, salts: Sequence[str]) -> Hits:
-    block = cache_fact(await trial.probe.metrics(), "block_size") or _USUAL_BLOCK
-    each = len(await asyncio.to_thread(trial.counter.text, _SENTENCE * 8)) / 8
-    # New text, so that an engine that ignores salts fails only the check of salts.
-    text = f"{new_salt()[:6]} " + _SENTENCE * (int(_BLOCKS * block / each) + 1)
-    prompts: dict[str, dict[str, Any]] = {COMPLETIONS: {"prompt": text}}
-    if trial.can_chat:
-        prompts[CHAT] = {"messages": from_user(text)}
+async def hits_on(probe: Probe, can_chat: bool, text: str, salts: Sequence[str]) -> Hits:
+    """On each route, the text under each salt in turn."""
     return {
-        route: [await _hit(trial, route, prompt | {"cache_salt": salt}) for salt in salts]
-        for route, prompt in prompts.items()
+        route: [
+            # A salt for each route, or the second could hit what the first has left.
+            await _hit(probe, route, prompt_on(route, text) | {"cache_salt": f"{salt}-{number}"})
+            for salt in salts
+        ]
+        for number, route in enumerate(routes(can_chat))
     }
 
 
-async def _hit(trial: Trial, route: str, fields: dict[str, Any]) -> Hit:
-    usage = (await trial.probe.frames(route, max_tokens=1, **fields))[-1].usage
+async def _hits(trial: Trial, salts: Sequence[str]) -> Hits:
+    block = cache_fact(await trial.probe.metrics(), "block_size") or USUAL_BLOCK
+    # New text, so that an engine that ignores salts fails only the check of salts.
+    text = text_for_a_hit(block, trial.profile.context_length)
+    return await hits_on(trial.probe, trial.can_chat, text, salts)
+
+
+async def _hit(probe: Probe, route: str, fields: dict[str, Any]) -> Hit:
+    usage = (await probe.frames(route, max_tokens=1, **fields))[-1].usage
     if usage is None:
         return Hit(0, None)
     details = usage.prompt_tokens_details
