@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from appliance.cli.common import Invocation, fields, with_invocation
+from appliance.cli.common import Invocation, fields, table, with_invocation
 from appliance.cli.fleet_text import REPORT_SECONDS, engine_table, event_line, pool_table
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _MODES = {
 @click.command()
 @with_invocation
 def status(invocation: Invocation) -> None:
-    """Show the gateway, the controller, pools, engines and the last day's alerts.
+    """Show the gateway, the controller, pools, engines, alerts and refused request fields.
 
     It also works while the controller is down.
 
@@ -49,6 +49,13 @@ def _text(report: BoxStatus) -> str:
     parts = [fields(head), pool_table(report.pools), engine_table(report.engines)]
     if report.alerts:
         parts.append("\n".join(["Recent alerts", *map(event_line, report.alerts)]))
+    if report.unknown_fields:
+        rows = [
+            (each.name, f"{each.refusals:,}", f"{each.last_at:%Y-%m-%d %H:%M} UTC")
+            for each in report.unknown_fields
+        ]
+        advice = "To accept a harmless one, add it to ignored_fields under [gateway]."
+        parts.append(f"{table(('UNKNOWN FIELD', '>REFUSED', 'LAST'), rows)}\n{advice}")
     if not gateway and not controller:
         parts.append("Start the box with `tokenbooth up`.")
     return "\n\n".join(parts)

@@ -25,6 +25,9 @@ Mode = Literal["gpu", "simulated", "cpu trial"]
 
 _SEVERITIES = ("info", "warning", "alert")
 _ALERTS_SHOWN = 5
+_UNKNOWN_FIELDS = """SELECT name, count, last_at FROM unknown_fields WHERE last_at > ?
+                     ORDER BY count DESC, name LIMIT 10"""
+_UNKNOWN_FIELDS_DAYS = 7
 _GONE = {"state": "failed", "detail": "its process has gone"} | dict.fromkeys(
     ("pid", "socket", "running", "waiting", "kv_use")
 )
@@ -56,6 +59,12 @@ class Process(Struct, frozen=True):
     pid: int | None
 
 
+class UnknownField(Struct, frozen=True):
+    name: str
+    refusals: int
+    last_at: datetime
+
+
 class BoxStatus(Struct, frozen=True, kw_only=True):
     home: str
     url: str | None
@@ -66,6 +75,8 @@ class BoxStatus(Struct, frozen=True, kw_only=True):
     engines: list[EngineView]
     # Of the last day, oldest first.
     alerts: list[EventView]
+    # The request fields that were refused most, of those that were sent in the last week.
+    unknown_fields: list[UnknownField] = []
 
 
 class PoolReport(PoolView, frozen=True, kw_only=True):
@@ -95,7 +106,13 @@ def box_status(store: Store, home: Home) -> BoxStatus:
         pools=pools,
         engines=engines,
         alerts=[alert for alert in alerts if alert.at > day_ago],
+        unknown_fields=_unknown_fields(store),
     )
+
+
+def _unknown_fields(store: Store) -> list[UnknownField]:
+    rows = store.execute(_UNKNOWN_FIELDS, [clock.now() - _UNKNOWN_FIELDS_DAYS * clock.DAY])
+    return [UnknownField(name, count, clock.to_datetime(at)) for name, count, at in rows]
 
 
 def pool_list(store: Store, home: Home) -> list[PoolView]:

@@ -13,11 +13,13 @@ from appliance.gateway import (
     key_routes,
     model_routes,
 )
+from appliance.gateway.cors import Cors
 from appliance.gateway.dialects import anthropic, responses
 from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.parts import inference_route
-from appliance.gateway.responses import AnyRequest, respond, respond_to_error, worker_of
+from appliance.gateway.responses import AnyRequest, respond, respond_to_error, with_request_id, worker_of
 from appliance.gateway.store_pool import StorePool
+from appliance.gateway.storefront import marketplace_routes, page_routes
 from appliance.gateway.worker import Worker
 from appliance.protocol.errors import api_error
 from appliance.protocol.field_policy import Endpoint
@@ -37,7 +39,7 @@ async def ready(request: AnyRequest) -> Response[bytes]:
 
 def create_app(worker: Worker) -> Litestar:
     parts = [feature.part(worker) for feature in (responses, anthropic, batch_routes, canary)]
-    return Litestar(
+    app = Litestar(
         [
             *(inference_route(worker, e.value, partial(OpenAiDialect, e)) for e in Endpoint),
             *(route for part in parts for route in part.routes),
@@ -47,10 +49,16 @@ def create_app(worker: Worker) -> Litestar:
             *account_routes.ROUTES,
             *key_routes.ROUTES,
             *feedback_routes.ROUTES,
+            *marketplace_routes.ROUTES,
+            *page_routes.ROUTES,
         ],
         state=State({"worker": worker, "store_pool": StorePool(worker.home)}),
         lifespan=[worker.running(), *(span for part in parts for span in part.lifespan)],
         exception_handlers={Exception: respond_to_error},
+        after_request=with_request_id,
         logging_config=None,
         openapi_config=None,
     )
+    if origins := worker.settings.storefront.cors_origins:
+        app.asgi_handler = Cors(app.asgi_handler, origins)
+    return app

@@ -1,6 +1,5 @@
 """A tenant's management of its own keys."""
 
-import asyncio
 from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -16,7 +15,7 @@ from appliance.errors import Invalid
 from appliance.gateway.access import Holder
 from appliance.gateway.account_routes import pool_of
 from appliance.gateway.account_shapes import Body, key_body
-from appliance.gateway.responses import AnyRequest, holder_of, respond
+from appliance.gateway.responses import AnyRequest, body_of, holder_of, respond
 from appliance.protocol.errors import api_error
 from appliance.store.database import Store
 from appliance.tenants import made_keys
@@ -24,7 +23,6 @@ from appliance.tenants.audit import Act
 from appliance.tenants.keys import KeyTerms, Scope
 
 _MOST_BODY_BYTES = 4096
-_BODY_SECONDS = 10.0
 
 
 class _NewKey(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -92,15 +90,7 @@ def _act(holder: Holder) -> Act:
 
 
 async def small_body(request: AnyRequest) -> bytes:
-    body = b""
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for piece in request.stream():
-                if len(body := body + piece) > _MOST_BODY_BYTES:
-                    raise api_error("body_too_large", f"Send at most {_MOST_BODY_BYTES} bytes.")
-    except TimeoutError:
-        raise api_error("body_timeout", "The body took too long to arrive. Try again.") from None
-    return body
+    return await body_of(request, _MOST_BODY_BYTES)
 
 
 def _terms(body: bytes) -> KeyTerms:

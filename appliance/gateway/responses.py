@@ -1,23 +1,27 @@
 """Answers of the ordinary Litestar routes, which are all but the inference ones."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import msgspec
 from litestar import Request, Response
-from litestar.exceptions import HTTPException
+from litestar.exceptions import HTTPException, MethodNotAllowedException, NotFoundException
+from msgspec import structs
 
 from appliance.gateway.access import Holder, authenticate
-from appliance.gateway.reply import Headers, id_headers
+from appliance.gateway.bodies import BodyRoom
+from appliance.gateway.reply import Headers, Reply, id_headers
 from appliance.gateway.request_ids import new_request_id
 from appliance.gateway.worker import Worker
+from appliance.gateway.wrong_paths import why_not_found
 from appliance.protocol.errors import INTERNAL_ERROR, ApiError, Fault
 
 log = logging.getLogger(__name__)
 
 AnyRequest = Request[Any, Any, Any]
 
-NOT_FOUND = Fault("not_found", "There is no such route. The base URL should end in /v1.")
+_BODY_SECONDS = 10.0
 WRONG_METHOD = Fault("method_not_allowed", "This route does not take that method.")
 
 
@@ -30,6 +34,20 @@ def holder_of(request: AnyRequest) -> Holder:
     return authenticate(worker_of(request).catalog, dict(request.scope["headers"]))
 
 
+async def body_of(request: AnyRequest, most_bytes: int) -> bytes:
+    """As inference routes read theirs: inflated, and without a byte-order mark."""
+    room = BodyRoom(structs.replace(worker_of(request).settings.gateway, max_body_bytes=most_bytes))
+    reply = Reply(dict(request.scope["headers"]), request.receive, request.send)
+    return await room.read(reply, 0, _BODY_SECONDS)
+
+
+async def with_request_id(response: Response[Any]) -> Response[Any]:
+    """For answers that `respond` did not make: files, and Litestar's own to OPTIONS."""
+    if "x-request-id" not in response.headers:
+        response.headers["x-request-id"] = new_request_id()
+    return response
+
+
 def respond(request: AnyRequest, content: object, status: int = 200) -> Response[bytes]:
     return _response(request, new_request_id(), status, msgspec.json.encode(content), [])
 
@@ -39,14 +57,27 @@ def respond_to_error(request: AnyRequest, error: Exception) -> Response[bytes]:
     status = error.status_code if isinstance(error, HTTPException) else 500
     if isinstance(error, ApiError):
         fault = error.fault
-    elif status in (404, 405):
-        fault = NOT_FOUND if status == 404 else WRONG_METHOD
+    elif status == 404:
+        fault = Fault("not_found", why_not_found(request.scope["path"], partial(_exists, request)))
+    elif status == 405:
+        fault = WRONG_METHOD
     elif status < 500:
         fault = Fault("invalid_value", "The request is not valid for this route.")
     else:
         log.error("Request %s failed.", request_id, exc_info=error)
         fault = INTERNAL_ERROR
-    return _response(request, request_id, fault.status, fault.body(request_id), fault.headers())
+    headers = fault.headers()
+    if isinstance(error, MethodNotAllowedException):
+        headers += [(k.lower().encode(), v.encode()) for k, v in (error.headers or {}).items()]
+    return _response(request, request_id, fault.status, fault.body(request_id), headers)
+
+
+def _exists(request: AnyRequest, path: str) -> bool:
+    try:
+        request.app.asgi_router.handle_routing(path=path, method="OPTIONS")
+    except (NotFoundException, MethodNotAllowedException):
+        return False
+    return True
 
 
 def _response(

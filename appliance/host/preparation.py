@@ -21,7 +21,7 @@ from appliance.simulator.gpus import set_simulated_gpus
 from appliance.store.database import Store
 from appliance.store.migrations import migrate
 from appliance.tenants.first_run import ensure_first_operator
-from appliance.tenants.salts import check_master_secret, make_master_secret
+from appliance.tenants.salts import check_master_secret, credential, make_master_secret
 
 Device = Literal["gpu", "cpu", "simulated"]
 
@@ -99,7 +99,7 @@ def _prepare_store(home: Home, settings: Settings) -> None:
             f"The disk that holds {home.root} is full ({free // 2**20} MB free). "
             "Free some space, or choose another folder with --home."
         )
-    if not (home.store.exists() or home.master_secret.exists()):
+    if not (home.store.exists() or home.master_secret.exists() or credential()):
         make_master_secret(home.master_secret)
     check_master_secret(home.master_secret)
     migrate(home.store)

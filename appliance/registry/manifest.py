@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from appliance.billing.money import parse_amount
 from appliance.errors import Invalid
@@ -137,8 +137,8 @@ class Profile(_Section, frozen=True, kw_only=True):
     remote_code: bool = False
     speculative: Speculative | None = None
     lora: Lora | None = None
-    # Set on a model that takes images.
-    images: Images | None = None
+    # Set on a model that takes images. Otherwise it is not stored, so older releases read the rest.
+    images: Images | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         for name in ("tool_parser", "reasoning_parser"):

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from appliance.registry.digests import (
     note_digest,
     notes_in,
 )
+from appliance.registry.hub import POOLING_FILE
 from appliance.registry.manifest import Manifest, Source
 from appliance.registry.model_checks import check_model
 from appliance.registry.weights import SPARE_BYTES, Weights, ensure_weights
@@ -218,8 +220,15 @@ def _link(files: Mapping[str, str]) -> Path:
         for name, digest in files.items():
             if not os.path.lexists(folder / name):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                _point(folder / name, digest)
+                (_copy_out if POOLING_FILE.fullmatch(name) else _point)(folder / name, digest)
     return folder
+
+
+def _copy_out(path: Path, digest: str) -> None:
+    """vLLM refuses a pooling module's file that is a link out of the model's folder."""
+    draft = _draft(digest)
+    shutil.copy(blob_path(digest), draft)
+    draft.replace(path)
 
 
 def _point(path: Path, digest: str) -> None:
