@@ -4,7 +4,9 @@ Normally that is one batch. While the store fails it is everything since, and th
 were last read stand in for a store that cannot even be read.
 """
 
+import sqlite3
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from appliance.billing import journal
@@ -51,7 +53,7 @@ class Books:
         self._uncommitted: dict[_Scope, _Position] = defaultdict(_Position)
         self._holds: dict[str, OpenRequest] = {}
         self._checkpoints: dict[str, OpenRequest] = {}
-        self._settlements: list[tuple[OpenRequest, Ending, Charge, Micros]] = []
+        self._settlements: list[journal.Settlement] = []
 
     @property
     def has_changes(self) -> bool:
@@ -103,12 +105,8 @@ class Books:
 
     def write(self) -> None:
         """Inside a transaction. Everything stays pending until `committed`."""
-        for request in self._holds.values():
-            journal.write_hold(self._store.connection, request)
-        for request in self._checkpoints.values():
-            journal.write_checkpoint(self._store.connection, request)
-        for settlement in self._settlements:
-            journal.write_settlement(self._store.connection, *settlement)
+        holds, checkpoints = self._holds.values(), self._checkpoints.values()
+        journal.write_batch(self._store.connection, holds, checkpoints, self._settlements)
 
     def committed(self) -> None:
         for scope, change in self._uncommitted.items():
@@ -122,11 +120,11 @@ class Books:
 
     def _position(self, scope: _Scope) -> _Position:
         try:
-            with store_faults():
-                rows = self._store.connection.execute(_READ[len(scope)], scope).fetchall()
+            rows = self._store.connection.execute(_READ[len(scope)], scope).fetchall()
             self._last_read[scope] = _Position(*rows[0]) if rows else _Position()
-        except StoreUnavailable:
-            if scope not in self._last_read:
+        except sqlite3.Error:
+            excused = (StoreUnavailable,) if scope in self._last_read else ()
+            with suppress(*excused), store_faults():
                 raise
         stored, change = self._last_read[scope], self._uncommitted.get(scope)
         if change is None:

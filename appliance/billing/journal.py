@@ -2,6 +2,7 @@
 one twice changes nothing. This is the hot path, so it uses the connection directly."""
 
 import sqlite3
+from collections.abc import Iterable
 from operator import attrgetter
 
 from msgspec.structs import astuple
@@ -20,13 +21,17 @@ _CHECKPOINT = """
     UPDATE open_requests
     SET engine_id = ?, queue_us = ?, prompt_tokens = ?, cached_tokens = ?, completion_tokens = ?
     WHERE id = ?"""
+_checkpointed = attrgetter(
+    "engine_id", "queue_us", "prompt_tokens", "cached_tokens", "completion_tokens", "id"
+)
+_CLOSE = "DELETE FROM open_requests WHERE id = ?"
 _SPEND = """
-    INSERT INTO spend (tenant_id, key_id, month, spent_nano, held_nano)
-    VALUES (?1, ?2, ?3, ?4, ?5), (?1, '', ?3, ?4, ?5)
+    INSERT INTO spend (tenant_id, key_id, month, spent_nano, held_nano) VALUES (?1, ?2, ?3, ?4, ?5)
     ON CONFLICT DO UPDATE SET spent_nano = spent_nano + ?4, held_nano = held_nano + ?5"""
-_STANDING = """
-    SELECT balance_nano, credit_line_nano, (SELECT open_from FROM box)
-    FROM accounts JOIN tenants ON id = tenant_id WHERE tenant_id = ?"""
+_STANDINGS = """
+    SELECT tenant_id, balance_nano, credit_line_nano, (SELECT open_from FROM box)
+    FROM json_each(?) CROSS JOIN accounts ON tenant_id = value
+    JOIN tenants ON tenants.id = tenant_id"""
 _MOVE_MONEY = """
     UPDATE accounts
     SET balance_nano = balance_nano - ?, arrears_nano = arrears_nano + ?, held_nano = held_nano + ?
@@ -43,55 +48,101 @@ _TOTALS = """
     INSERT INTO totals (
         tenant_id, day, key_id, model, price_id,
         requests, prompt_tokens, cached_tokens, completion_tokens, cost_nano
-    ) VALUES (?1, ?2, ?3, ?4, ?5, 1, ?6, ?7, ?8, ?9)
+    ) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
     ON CONFLICT DO UPDATE SET
-        requests = requests + 1, prompt_tokens = prompt_tokens + ?6,
-        cached_tokens = cached_tokens + ?7, completion_tokens = completion_tokens + ?8,
-        cost_nano = cost_nano + ?9"""
+        requests = requests + ?6, prompt_tokens = prompt_tokens + ?7,
+        cached_tokens = cached_tokens + ?8, completion_tokens = completion_tokens + ?9,
+        cost_nano = cost_nano + ?10"""
 _OWE = """
     INSERT INTO arrears (tenant_id, charge, at, amount_nano, owed_nano)
     VALUES (?1, ?2, ?3, ?4, ?4)"""
 
+Settlement = tuple[OpenRequest, Ending, Charge, Micros]
+
+
+class _Sums:
+    """What a batch adds to each row that sums requests, so that each is written once."""
+
+    def __init__(self) -> None:
+        self.accounts: dict[int, list[int]] = {}
+        self.spend: dict[tuple[int, str, str], list[int]] = {}
+        self.totals: dict[tuple[int, str, str, str, int], list[int]] = {}
+
+    def move(self, r: OpenRequest, covered: int, owed: int, held: int) -> None:
+        account = self.accounts.setdefault(r.tenant_id, [0, 0, 0])
+        account[0] += covered
+        account[1] += owed
+        account[2] += held
+        for key_id in (r.key_id, ""):
+            spend = self.spend.setdefault((r.tenant_id, key_id, r.day[:7]), [0, 0])
+            spend[0] += covered + owed
+            spend[1] += held
+
+    def count(self, r: OpenRequest, day: str, charge: Charge) -> None:
+        total = self.totals.setdefault((r.tenant_id, day, r.key_id, r.model, r.price_id), [0] * 5)
+        total[0] += 1
+        total[1] += charge.prompt_tokens
+        total[2] += charge.cached_tokens
+        total[3] += charge.completion_tokens
+        total[4] += charge.cost_nano
+
+    def write(self, db: sqlite3.Connection) -> None:
+        if self.accounts:
+            db.executemany(_MOVE_MONEY, [(*sums, row) for row, sums in self.accounts.items()])
+            db.executemany(_SPEND, [(*row, *sums) for row, sums in self.spend.items()])
+        if self.totals:
+            db.executemany(_TOTALS, [(*row, *sums) for row, sums in self.totals.items()])
+
+
+def write_batch(
+    db: sqlite3.Connection,
+    holds: Iterable[OpenRequest] = (),
+    checkpoints: Iterable[OpenRequest] = (),
+    settlements: Iterable[Settlement] = (),
+) -> None:
+    sums, execute = _Sums(), db.cursor().execute
+    for request in holds:
+        if execute(_OPEN, astuple(request)).rowcount and request.tenant_id != THE_BOX:
+            sums.move(request, 0, 0, request.hold_nano)
+    if progress := [*map(_checkpointed, checkpoints)]:
+        db.executemany(_CHECKPOINT, progress)
+    if closed := [each for each in settlements if execute(_CLOSE, (each[0].id,)).rowcount]:
+        _charge(db, closed, sums)
+    sums.write(db)
+
 
 def write_hold(db: sqlite3.Connection, request: OpenRequest) -> None:
-    if db.execute(_OPEN, astuple(request)).rowcount and request.tenant_id != THE_BOX:
-        db.execute(_MOVE_MONEY, (0, 0, request.hold_nano, request.tenant_id))
-        db.execute(_SPEND, (request.tenant_id, request.key_id, request.month, 0, request.hold_nano))
-
-
-def write_checkpoint(db: sqlite3.Connection, request: OpenRequest) -> None:
-    counts = (request.prompt_tokens, request.cached_tokens, request.completion_tokens)
-    db.execute(_CHECKPOINT, (request.engine_id, request.queue_us, *counts, request.id))
+    write_batch(db, holds=[request])
 
 
 def write_settlement(
     db: sqlite3.Connection, request: OpenRequest, ending: Ending, charge: Charge, at: Micros
 ) -> None:
-    if not db.execute("DELETE FROM open_requests WHERE id = ?", (request.id,)).rowcount:
-        return
-    day = request.day if request.tenant_id == THE_BOX else _charge(db, request, charge, at)
-    db.execute(_RECORD, (*_carried(request), *astuple(charge), *astuple(ending), at, day))
+    write_batch(db, settlements=[(request, ending, charge, at)])
 
 
-def _charge(db: sqlite3.Connection, r: OpenRequest, charge: Charge, at: Micros) -> str:
-    """Returns the day on which it is booked."""
-    cost = charge.cost_nano
-    [(balance, credit_line, open_from)] = db.execute(_STANDING, (r.tenant_id,)).fetchall()
-    covered, owed = take(balance, credit_line, cost)
-    day = max(r.day, open_from)
-    db.execute(_MOVE_MONEY, (covered, owed, -r.hold_nano, r.tenant_id))
-    db.execute(_SPEND, (r.tenant_id, r.key_id, r.month, cost, -r.hold_nano))
-    if owed:
-        db.execute(_OWE, (r.tenant_id, r.id, at, owed))
-    counts = (charge.prompt_tokens, charge.cached_tokens, charge.completion_tokens)
-    db.execute(_TOTALS, (r.tenant_id, day, r.key_id, r.model, r.price_id, *counts, cost))
-    return day
+def _charge(db: sqlite3.Connection, closed: list[Settlement], sums: _Sums) -> None:
+    tenants = str([*{request.tenant_id for request, *_ in closed}])
+    standings = {tenant: rest for tenant, *rest in db.execute(_STANDINGS, (tenants,))}
+    records = []
+    for r, ending, charge, at in closed:
+        day = r.day
+        if r.tenant_id != THE_BOX:
+            balance, credit_line, open_from = standing = standings[r.tenant_id]
+            covered, owed = take(balance, credit_line, charge.cost_nano)
+            standing[0] -= covered
+            day = max(day, open_from)
+            sums.move(r, covered, owed, -r.hold_nano)
+            sums.count(r, day, charge)
+            if owed:
+                db.execute(_OWE, (r.tenant_id, r.id, at, owed))
+        records.append((*_carried(r), *astuple(charge), *astuple(ending), at, day))
+    db.executemany(_RECORD, records)
 
 
 def sweep(store: Store, dead_desk: str, at: Micros) -> int:
     """Settles a dead desk's requests at their last checkpoints, and says how many there were."""
     requests = store.rows(OpenRequest, "SELECT * FROM open_requests WHERE desk = ?", [dead_desk])
-    for request in requests:
-        charge = charge_for(request, GATEWAY_DIED.outcome)
-        write_settlement(store.connection, request, GATEWAY_DIED, charge, at)
+    endings = [(r, GATEWAY_DIED, charge_for(r, GATEWAY_DIED.outcome), at) for r in requests]
+    write_batch(store.connection, settlements=endings)
     return len(requests)

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from typing import cast
 
 import httptools
@@ -32,6 +33,8 @@ class EngineConnection(asyncio.Protocol):
         # Set while it is read once a window, and not by the event loop.
         self.lane: Lane | None = None
         self._descriptor = -1
+        # While a task waits on `change`, this gets the body instead. False wakes the task.
+        self.listener: Callable[[bytes], bool] | None = None
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -46,11 +49,8 @@ class EngineConnection(asyncio.Protocol):
             b"content-length: %d\r\n\r\n%b" % (method, path.encode(), len(body), body)
         )
 
-    async def read(self) -> bytes:
-        """What has arrived of the body. It can be empty: after the head, at the end, on `wake`."""
-        if not (self._body or self.complete or self.closed):
-            self._waiter = self._loop.create_future()
-            await self._waiter
+    def take(self) -> bytes:
+        """What has arrived of the body, which may be nothing."""
         body, self._body = self._body, b""
         if self.closed:
             if not body and not self.complete:
@@ -60,10 +60,17 @@ class EngineConnection(asyncio.Protocol):
             self._transport.resume_reading()
         return body
 
-    async def read_all(self, body: bytes = b"") -> bytes:
-        pieces = [body]
-        while self._body or not self.complete:
-            pieces.append(await self.read())
+    def change(self) -> asyncio.Future[None]:
+        """Done when more has arrived, when the connection has ended, or on `wake`."""
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    async def read_all(self) -> bytes:
+        pieces = [self.take()]
+        while not self.complete:
+            if not self.closed:
+                await self.change()
+            pieces.append(self.take())
         return b"".join(pieces)
 
     def wake(self) -> None:
@@ -121,6 +128,12 @@ class EngineConnection(asyncio.Protocol):
             self._parser.feed_data(data)
         except httptools.HttpParserError:
             self.close()
+        waiter = self._waiter
+        if self.listener and self._body and waiter and not (waiter.done() or self.complete):
+            body, self._body = self._body, b""
+            if not self.listener(body):
+                self.wake()
+            return
         if len(self._body) > _MOST_BUFFERED and not (self._paused or self.closed):
             self._paused = True
             self._leave_lane()
@@ -166,6 +179,7 @@ class Engines:
         return made
 
     def release(self, connection: EngineConnection) -> None:
+        connection.listener = None
         if connection.reusable:
             connection.idle_since = asyncio.get_running_loop().time()
             self._idle.setdefault(connection.address, []).append(connection)

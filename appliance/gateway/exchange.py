@@ -139,6 +139,7 @@ class Exchange:
             return
         if (connection.lane is None) == bool(gatherer.window):
             connection.gather_in(gatherer.lane())
+            self._relay.joins_frames = connection.lane is not None
 
     def check_deadlines(self, now: float) -> None:
         relay, deadlines, connection = self._relay, self._deadlines, self._connection

@@ -1,7 +1,7 @@
 """Counts a request's prompts, and makes the keyed digests by which the desk knows them again."""
 
-import hmac
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import NamedTuple
 
 from appliance.admission.prefixes import prefix_hashes
@@ -19,12 +19,13 @@ class Measures(NamedTuple):
 
 def measure(counter: PromptCounter, request: Request, secret: str) -> Measures:
     prompts = _token_ids(counter, request)
-    key = hmac.digest(secret.encode(), b"routing", "sha256")
+    key = blake2b(secret.encode(), person=b"routing").digest()
     return Measures([len(ids) for ids in prompts], prefix_hashes(prompts[0], key))
 
 
 def fingerprint(body: bytes, secret: str) -> bytes:
-    return hmac.digest(secret.encode(), body, "sha256")[:16]
+    key = blake2b(secret.encode(), person=b"fingerprint").digest()
+    return blake2b(body, key=key, digest_size=16).digest()
 
 
 def _token_ids(counter: PromptCounter, request: Request) -> list[Sequence[int]]:

@@ -53,7 +53,7 @@ class PaddedRelay(Relay):
         self.sending = False
         self._last_choices = merge([*self._waiting, *self._last_choices])
 
-    async def _deliver(self, choices: list[AnyChoice], output: int) -> None:
+    def _deliver(self, choices: list[AnyChoice], output: int) -> None:
         self._waiting += choices
         self._waiting_output = output
         if self._pacer is None:

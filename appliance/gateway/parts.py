@@ -1,12 +1,12 @@
 """How a feature joins a worker's app."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from litestar import asgi
 from litestar.handlers import ASGIRouteHandler
-from litestar.types import ControllerRouterHandler, Receive, Scope, Send
+from litestar.types import ASGIApp, ControllerRouterHandler, Receive, Scope, Send
 
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.reply import Reply
@@ -21,7 +21,8 @@ class Part(NamedTuple):
 
 
 def inference_route(worker: Worker, path: str, dialect: Callable[[], Dialect]) -> ASGIRouteHandler:
-    """Raw ASGI, because this is the path that every token takes."""
+    """Raw ASGI, because this is the path that every token takes. See `with_shortcut`."""
+    worker.dialects[path] = dialect
 
     @asgi(path, copy_scope=False)
     async def infer(scope: Scope, receive: Receive, send: Send) -> None:
@@ -33,3 +34,17 @@ def inference_route(worker: Worker, path: str, dialect: Callable[[], Dialect]) -
             await dialect().fail(reply, WRONG_METHOD)
 
     return infer
+
+
+def with_shortcut(app: ASGIApp, worker: Worker) -> ASGIApp:
+    """Takes inference past the router, whose wrapper around `send` would wake a task for every
+    frame. A browser's request goes the long way, for its CORS headers."""
+
+    def route(scope: Any, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope.get("method") == "POST" and (dialect := worker.dialects.get(scope["path"])):
+            headers = dict(scope["headers"])
+            if b"origin" not in headers:
+                return worker.serve(dialect(), Reply(headers, receive, send))
+        return app(scope, receive, send)
+
+    return route

@@ -1,7 +1,7 @@
 """Carries one engine's stream to the client, or folds it, and meters it on the way."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -11,12 +11,12 @@ from appliance.billing.money import format_amount
 from appliance.gateway.dialects.base import Dialect, Opening, Whole
 from appliance.gateway.engine_client import ConnectionCut, EngineConnection
 from appliance.gateway.order import Order
-from appliance.gateway.reply import Reply
+from appliance.gateway.reply import Reply, is_sent
 from appliance.protocol import chunks
 from appliance.protocol.embeddings import read_embedded
 from appliance.protocol.errors import Fault, api_error
 from appliance.protocol.folding import Folder
-from appliance.protocol.merging import merge
+from appliance.protocol.merging import join_text
 from appliance.protocol.meter import Meter
 from appliance.protocol.requests import Request
 from appliance.protocol.usage import Billed
@@ -43,13 +43,16 @@ class Relay:
         self._folder = Folder(request.endpoint) if folds else None
         self._whole: Whole | None = None
         self._last_choices: list[chunks.AnyChoice] = []
-        self._stop_string: str | None = None
+        self._reader = chunks.ChunkReader(request.endpoint)
+        # What `_pass_on` leaves to the request's task: a send with its output, and an error.
+        self._in_flight: tuple[Awaitable[None], int] | None = None
+        self._raised: Exception | None = None
         self.meter = Meter(request.prompt_count, request.n)
         # Output tokens that have been handed to the client's connection.
         self.delivered = 0
         self.first_token_at: float | None = None
         self.heard_at = self.said_at = 0.0
-        self.sending = self.keep_alive_due = False
+        self.sending = self.keep_alive_due = self.joins_frames = False
 
     async def carry(self, connection: EngineConnection) -> None:
         """Returns at the end of a whole answer, whose last frame waits for `conclude`."""
@@ -69,7 +72,7 @@ class Relay:
             reasoning_tokens=self.meter.reasoning_tokens,
             cost_nano=charge.cost_nano,
             cost=msgspec.Raw(format_amount(charge.cost_nano)),
-            stop_string=self._stop_string,
+            stop_string=self._reader.stop_string,
         )
         if self._request.stream:
             frames = self._dialect.frames(self._last_choices)
@@ -86,35 +89,49 @@ class Relay:
         return self._folder.calls_are_valid(self._judged_tools)
 
     async def _follow(self, connection: EngineConnection) -> None:
-        reader = chunks.ChunkReader(self._request.endpoint)
-        while not reader.done:
-            data = await connection.read()
+        """Most frames never wake this task: the connection hands them to `_pass_on` itself."""
+        reader = self._reader = chunks.ChunkReader(self._request.endpoint)
+        self._raised = None
+        while True:
+            if self._in_flight is not None:
+                (sending, output), self._in_flight = self._in_flight, None
+                await sending
+                self.sending, self.delivered = False, output
+            if self._raised is not None:
+                raise self._raised
+            if reader.done:
+                break
             if connection.status > 200:
-                body = await connection.read_all(data)
+                body = await connection.read_all()
                 raise self._error(connection.status, chunks.error_in_body(body))
-            if data:
-                choices, output, error = self._take(reader.feed(data), connection)
-                # Frames that hold no output are not worth giving up a real status for.
-                if choices and (error is None or output):
-                    await self._deliver(choices, output)
-                if error is not None:
-                    raise self._error(error.code, error)
+            if data := connection.take():
+                connection.listener = self._pass_on
+                self._pass_on(data)
             elif connection.complete:
                 raise chunks.BrokenStream
             elif self.keep_alive_due:
                 await self._say(self._dialect.keep_alive)
+            else:
+                await connection.change()
         if not self.meter.finished:
             raise chunks.BrokenStream
-        self._stop_string = reader.stop_string
         self._whole = self._folder.choices() if self._folder else None
 
-    def _take(
-        self, batch: list[chunks.AnyChunk], connection: EngineConnection
-    ) -> tuple[list[chunks.AnyChoice], int, chunks.EngineError | None]:
-        """The choices to send now, the output that they bring it to, and an error after them."""
+    def _pass_on(self, data: bytes) -> bool:
+        """False when the request's task must take over."""
+        try:
+            self._take(self._reader.feed(data))
+        except Exception as error:
+            self._raised = error
+            return False
+        return self._in_flight is None and not self._reader.done
+
+    def _take(self, batch: list[chunks.AnyChunk]) -> None:
         meter, folder, stream = self.meter, self._folder, self._request.stream
         choices: list[chunks.AnyChoice] = []
         output, error, self.heard_at = self.delivered, None, time.monotonic()
+        if len(batch) > 1 and (self.joins_frames or not stream):
+            batch = join_text(batch)
         for chunk in batch:
             if (error := chunk.error) is not None:
                 break
@@ -128,17 +145,22 @@ class Relay:
             else:
                 choices += chunk.choices
                 output = meter.output
-        if connection.lane is not None:
-            return merge(choices) if len(choices) > 1 else choices, output, error
         if self._on_first_token is not None and meter.output:
             self.first_token_at = self.heard_at
             self._on_first_token()
             self._on_first_token = None
-        return choices, output, error
+        # Frames that hold no output are not worth giving up a real status for.
+        if choices and (error is None or output):
+            self._deliver(choices, output)
+        if error is not None:
+            raise self._error(error.code, error)
 
-    async def _deliver(self, choices: list[chunks.AnyChoice], output: int) -> None:
+    def _deliver(self, choices: list[chunks.AnyChoice], output: int) -> None:
         if frames := self._dialect.frames(choices):
-            await self._say(frames)
+            self.keep_alive_due, self.said_at = False, self.heard_at
+            if not is_sent(sending := self._reply.stream(frames)):
+                self.sending, self._in_flight = True, (sending, output)
+                return
         self.delivered = output
 
     async def _say(self, frames: bytes) -> None:

@@ -77,6 +77,11 @@ def ignored_header(names: list[str]) -> Headers:
     return [(b"x-ignored-fields", ", ".join(shown).encode()[:_LONGEST_HEADER].rstrip())]
 
 
+def is_sent(sending: Awaitable[None]) -> bool:
+    """Granian's `send` acts when it is called, and gives this when the client had room."""
+    return type(sending).__name__ == "PyEmptyAwaitable"
+
+
 class Reply:
     __slots__ = (
         "_send",
@@ -112,11 +117,9 @@ class Reply:
         await self._start(status, [*_JSON, length])
         await self._send({"type": "http.response.body", "body": body})
 
-    async def stream(self, frames: bytes, *, last: bool = False) -> None:
-        if not self.begun:
-            self.begun = True
-            await self._start(200, _EVENT_STREAM)
-        await self._send({"type": "http.response.body", "body": frames, "more_body": not last})
+    def stream(self, frames: bytes, *, last: bool = False) -> Awaitable[None]:
+        message = {"type": "http.response.body", "body": frames, "more_body": not last}
+        return self._send(message) if self.begun else self._begin_stream(message)
 
     async def fail(self, fault: Fault, *, partial: bool = False) -> None:
         if self.begun:
@@ -124,6 +127,11 @@ class Reply:
         else:
             self.headers += fault.headers()
             await self.json(fault.status, fault.body(self.request_id))
+
+    async def _begin_stream(self, first: dict[str, object]) -> None:
+        self.begun = True
+        await self._start(200, _EVENT_STREAM)
+        await self._send(first)
 
     async def _start(self, status: int, headers: Headers) -> None:
         start = {"type": "http.response.start", "status": status, "headers": headers + self.headers}

@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from appliance.gateway import messages
 from appliance.gateway.access import Bars, Holder, authenticate
 from appliance.gateway.bodies import BodyRoom
 from appliance.gateway.catalog import Catalog, CatalogUpdate
+from appliance.gateway.collector import calm_collector
 from appliance.gateway.desk_client import DeskClient, Notice
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.dialects.openai import OpenAiDialect
@@ -61,6 +62,8 @@ class Worker:
         self.master_secret = master_secret
         self.catalog = Catalog(settings.limits)
         self.orders = OrderTaker(self.catalog, master_secret, settings.gateway.ignored_fields)
+        # By path.
+        self.dialects: dict[str, Callable[[], Dialect]] = {}
         # Set once this gateway takes no new work.
         self.retiring = asyncio.Event()
         self._desk_socket = desk_socket
@@ -88,6 +91,7 @@ class Worker:
         await self._desk.connect(self._desk_socket)
         await self._informed.wait()
         ticking = asyncio.create_task(self._tick())
+        calm_collector()
         try:
             yield
         finally:

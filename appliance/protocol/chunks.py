@@ -93,6 +93,9 @@ class _Stop(Struct):
     choices: tuple[_Stopped, ...] = ()
 
 
+_decode_stop = msgspec.json.Decoder(_Stop).decode
+
+
 def empty_choice(endpoint: Endpoint, index: int) -> AnyChoice:
     return ChatChoice(index, Delta()) if endpoint is Endpoint.CHAT else TextChoice(index, "")
 
@@ -105,29 +108,31 @@ class ChunkReader:
     """Takes server-sent events in pieces of any size."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._decode = _DECODERS[endpoint].decode
+        self._decode = _DECODERS.get(endpoint, _DECODERS[Endpoint.TEXT]).decode
         self._unfinished = b""
         self.done = False
         # The stop string that ended a choice.
         self.stop_string: str | None = None
 
     def feed(self, data: bytes) -> list[AnyChunk]:
-        *frames, self._unfinished = (self._unfinished + data).split(b"\n\n")
+        frames = (self._unfinished + data).split(b"\n\n")
+        self._unfinished = frames.pop()
         if len(self._unfinished) > _LONGEST_FRAME:
             raise BrokenStream
         chunks = []
-        for frame in frames:
-            if frame == b"data: [DONE]":
-                self.done = True
-                break
-            if frame.startswith(b"data:"):
-                try:
-                    chunks.append(self._decode(frame[5:]))
-                    if b'"stop_reason":"' in frame:
-                        for choice in msgspec.json.decode(frame[5:], type=_Stop).choices:
-                            self.stop_string = str(choice.stop_reason)
-                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                    raise BrokenStream from None
+        try:
+            for frame in frames:
+                if frame[:5] != b"data:":
+                    continue
+                if frame == b"data: [DONE]":
+                    self.done = True
+                    break
+                chunks.append(chunk := self._decode(frame[5:]))
+                if chunk.choices and chunk.choices[0].finish_reason == "stop":
+                    reason = _decode_stop(frame[5:]).choices[0].stop_reason
+                    self.stop_string = reason if isinstance(reason, str) else None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise BrokenStream from None
         return chunks
 
 

@@ -2,7 +2,26 @@
 
 from collections.abc import Iterable
 
-from appliance.protocol.chunks import AnyChoice, ChatChoice, TextChoice
+from appliance.protocol.chunks import AnyChoice, AnyChunk, ChatChoice, TextChoice
+
+
+def join_text(batch: list[AnyChunk]) -> list[AnyChunk]:
+    """Neighbours become one chunk, with the later one's running counts."""
+    joined = [last := batch[0]]
+    for chunk in batch[1:]:
+        if (
+            len(chunk.choices) == len(last.choices) == 1
+            and chunk.error is last.error is None
+            and chunk.usage is not None
+            and last.usage is not None
+            and last.usage.prompt_tokens_details is None
+            and (old := last.choices[0]).index == (new := chunk.choices[0]).index
+            and _join(old, new)
+        ):
+            last.usage = chunk.usage
+        else:
+            joined.append(last := chunk)
+    return joined
 
 
 def merge(choices: Iterable[AnyChoice]) -> list[AnyChoice]:

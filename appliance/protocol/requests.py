@@ -86,11 +86,11 @@ def parse_request(endpoint: Endpoint, body: bytes, rules: FieldRules = _STRICT) 
     request = _request_from(endpoint, fields.typed)
     request.size, request.dropped = len(body), fields.dropped
     if fields.ignored or request.prompt_cache_key:
-        request.end_user = _end_user(fields, request.prompt_cache_key)
+        request.end_user = end_user_of(fields, request.prompt_cache_key)
     return request
 
 
-def _end_user(fields: Fields, prompt_cache_key: str | None) -> bytes | None:
+def end_user_of(fields: Fields, prompt_cache_key: str | None) -> bytes | None:
     """The cache key counts only where no user is named: an end user may be free to choose it."""
     names = [fields.ignored_text("user") or None, fields.ignored_text("safety_identifier") or None]
     names.append(None if any(names) else prompt_cache_key or None)
