@@ -25,13 +25,15 @@ class Engine:
         # Odd, so that multiplying by it shuffles trust groups' hashes without losing any.
         self.mark = stable_hash(str(info.id)) | 1
         self.tickets: dict[str, Ticket] = {}
-        self.last_given_at = -inf
+        # Those that give way, in the order of their starts.
+        self.lines: dict[str, Ticket] = {}
+        self.last_given_at = self.live_given_at = self.next_line_at = -inf
         # Every dispatch reads these of every engine, so they are kept ready.
         self.free_slots = info.slots
         self.load = self.kv_use = 0.0
         # Our own slots, and those of others: an older desk, probes, aborts not yet acted on.
         self.slots = 0
-        self._foreign_slots = 0
+        self._foreign_slots = self._elsewhere = 0
         self._peak_slots = self._earlier_peak_slots = 0
         # Prompts that share a prefix share its blocks, so begun jobs take less than their sum.
         self._new_kv = self._begun_kv = 0
@@ -50,11 +52,28 @@ class Engine:
         self.info = info
         self._add_up()
 
+    def count_elsewhere(self, slots: int) -> None:
+        self._elsewhere = slots
+        self._add_up()
+
     def reported_kv_use(self, now: float) -> float | None:
         return self._reported_kv_use if now - self._reported_at <= _FRESH_SECONDS else None
 
     def is_down(self, now: float) -> bool:
         return now < self._out_until and self._outage_seconds > 0
+
+    def live_kv_use(self, now: float) -> float | None:
+        """The reported use, less the lines' part of it."""
+        if (use := self.reported_kv_use(now)) is None or not self.lines:
+            return use
+        tokens = sum(ticket.kv_tokens for ticket in self.lines.values())
+        return use * (1 - tokens / max(1, self._new_kv + self._begun_kv))
+
+    def can_make_room(self, now: float) -> bool:
+        return bool(self.lines) and now >= self._out_until and not self._outage_seconds
+
+    def unread_tokens_of(self, ticket: Ticket) -> int:
+        return self._unread[ticket.job.id][1]
 
     def is_open(self, now: float, kv_limit: float) -> bool:
         """Whether it may take another job, of any size.
@@ -81,6 +100,10 @@ class Engine:
         ticket.engine_id, ticket.dispatched_at, ticket.begun = self.id, now, False
         self.tickets[job.id] = ticket
         self.last_given_at = now
+        if job.gives_way:
+            self.lines[job.id] = ticket
+        elif job.tier != "batch":
+            self.live_given_at = now
         self.slots += job.sequences
         self._peak_slots = max(self._peak_slots, self.slots)
         self._new_kv += ticket.kv_tokens
@@ -106,6 +129,7 @@ class Engine:
     def end(self, ticket: Ticket) -> None:
         ticket.engine_id = None
         del self.tickets[ticket.job.id]
+        self.lines.pop(ticket.job.id, None)
         self.slots -= ticket.job.sequences
         if ticket.begun:
             self._begun_kv -= ticket.kv_tokens
@@ -138,7 +162,7 @@ class Engine:
         self._add_up()
 
     def _add_up(self) -> None:
-        info, slots = self.info, self.slots + self._foreign_slots
+        info, slots = self.info, self.slots + max(self._foreign_slots, self._elsewhere)
         self.free_slots, self.load = info.slots - slots, slots / info.slots
         tokens = self._new_kv + self._begun_kv * self._kv_sharing + self._foreign_kv
         self.kv_use = tokens / info.kv_tokens

@@ -39,6 +39,8 @@ class Job(Struct, frozen=True):
     engines: Container[int] | None = None
     # Otherwise it is refused when no engine is open to it now.
     may_queue: bool = True
+    # A line of a batch: it runs in spare capacity only, and is no demand. See `spare`.
+    gives_way: bool = False
 
 
 class EngineInfo(Struct, frozen=True):
@@ -68,7 +70,13 @@ class Quarantined(Struct, frozen=True):
     engines: tuple[int, ...]
 
 
-Decision = Dispatch | Shed | Quarantined
+class Abort(Struct, frozen=True):
+    """This line must end now, since live work has been given its room. It is finished as usual."""
+
+    job_id: str
+
+
+Decision = Dispatch | Shed | Quarantined | Abort
 
 
 class Ticket:

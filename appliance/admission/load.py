@@ -16,3 +16,8 @@ class PoolLoad(Struct, frozen=True, kw_only=True):
     service_seconds: float | None
     # The mean over ready engines, from 0 to 1. None when no reading is fresh.
     kv_use: float | None
+    # Lines of batches. They are in none of the figures above.
+    batch_running: int = 0
+    batch_waiting: int = 0
+    # Whether the engines' own figures may include such lines.
+    batch_in_readings: bool = False

@@ -54,8 +54,8 @@ class Rotation:
                 return False
         return any(engine.kv_use > self._kv_limit for engine in self.ready)
 
-    def reported_kv_use(self, now: float) -> float | None:
-        fresh = [use for e in self.ready if (use := e.reported_kv_use(now)) is not None]
+    def live_kv_use(self, now: float) -> float | None:
+        fresh = [use for e in self.ready if (use := e.live_kv_use(now)) is not None]
         return sum(fresh) / len(fresh) if fresh else None
 
     def slots_in_use(self) -> int:

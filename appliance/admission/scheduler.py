@@ -1,6 +1,8 @@
 """One pool's queue and engines. Its methods take in facts; `decide` says what is to be done."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import inf
 
 from appliance.admission import shedding
@@ -8,6 +10,7 @@ from appliance.admission.engines import Engine
 from appliance.admission.fair_queue import FairQueue
 from appliance.admission.jobs import (
     PRIORITY,
+    Abort,
     Decision,
     Dispatch,
     EngineInfo,
@@ -24,9 +27,11 @@ from appliance.admission.poison import PoisonWatch
 from appliance.admission.ranking import Ranking
 from appliance.admission.retries import RetryBudget
 from appliance.admission.rotation import Rotation
+from appliance.admission.spare import SpareWork
 from appliance.admission.tuning import QueueSettings
 
 __all__ = [
+    "Abort",
     "Decision",
     "Dispatch",
     "EngineInfo",
@@ -52,6 +57,7 @@ class PoolScheduler:
         self._budget = RetryBudget(settings.retry_share)
         self._poison = PoisonWatch(settings.quarantine_seconds)
         self._interactive, self._batch = FairQueue(), FairQueue()
+        self._spare = SpareWork(settings)
         self._tickets: dict[str, Ticket] = {}
         self._deadlines: Ranking[str] = Ranking()
         # Queued since the last decision, and not yet told whether they may wait.
@@ -96,6 +102,11 @@ class PoolScheduler:
         if engine := self._rotation.engines.get(engine_id):
             engine.observe(now, running, waiting, kv_use)
 
+    def count_elsewhere(self, open_by_engine: Mapping[int, int]) -> None:
+        """The requests that another desk has open."""
+        for engine in self._rotation.engines.values():
+            engine.count_elsewhere(open_by_engine.get(engine.id, 0))
+
     def submit(self, now: float, job: Job) -> None:
         if job.id in self._tickets:
             raise ValueError(f"job {job.id} is already open")
@@ -104,9 +115,12 @@ class PoolScheduler:
         elif held := self._poison.held_seconds(now, job):
             self._decisions.append(Shed(job.id, "no_retry", held))
         else:
-            self._arrivals += 1
             ticket = self._tickets[job.id] = Ticket(job)
-            self._queue_of(ticket).add(now, ticket)
+            if job.gives_way:
+                self._spare.add(ticket)
+            else:
+                self._arrivals += 1
+                self._queue_of(ticket).add(now, ticket)
             self._arrived.append(ticket)
 
     def progress(self, now: float, job_id: str, output_tokens: int) -> None:
@@ -120,7 +134,8 @@ class PoolScheduler:
         if (more := output_tokens - ticket.output_tokens) > 0:
             ticket.output_tokens = output_tokens
             engine.grow(more)
-            self._queue_of(ticket).grow(ticket, more)
+            if not ticket.job.gives_way:
+                self._queue_of(ticket).grow(ticket, more)
 
     def finish(
         self, now: float, job_id: str, output_tokens: int, failure: Failure | None = None
@@ -128,6 +143,7 @@ class PoolScheduler:
         """The job has ended, whether it was running or waiting. An unknown id is ignored."""
         ticket = self._tickets.get(job_id)
         if ticket is None:
+            self._spare.leaving.pop(job_id, None)
             self._decisions = [
                 d for d in self._decisions if not isinstance(d, Shed) or d.job_id != job_id
             ]
@@ -139,7 +155,8 @@ class PoolScheduler:
         if not ticket.begun and (output_tokens or not failure):
             engine.begin(now, ticket)
         if not failure:
-            self._note_service(now - ticket.dispatched_at)
+            if not ticket.job.gives_way:
+                self._note_service(now - ticket.dispatched_at)
             if output_tokens:
                 self._poison.answered(now, ticket.job)
         self._leave_engine(now, engine, ticket, failure)
@@ -158,6 +175,8 @@ class PoolScheduler:
             self._refuse(ticket, "poison", None)
         elif (
             allowed
+            # Its batch runs it again, at no cost to the budget of live retries.
+            and not ticket.job.gives_way
             and now <= ticket.job.deadline
             and self._rotation.has_other(now, ticket)
             # A refused connection put no load on any engine, so it costs nothing.
@@ -179,19 +198,24 @@ class PoolScheduler:
         return decisions
 
     def load(self, now: float) -> PoolLoad:
+        spare = self._spare
         return PoolLoad(
-            running=self._running,
-            waiting=len(self._tickets) - self._running,
+            running=self._running - spare.running,
+            waiting=len(self._tickets) - self._running - spare.waiting,
             slots=self._rotation.slots,
             arrivals=self._arrivals,
             shed=self._shed,
             service_seconds=self._service_seconds,
-            kv_use=self._rotation.reported_kv_use(now),
+            kv_use=self._rotation.live_kv_use(now),
+            batch_running=spare.running,
+            batch_waiting=spare.waiting,
+            batch_in_readings=spare.ran_lately(now),
         )
 
     def open_by_engine(self) -> dict[int, int]:
         """Open jobs on each engine that has any, ready or not."""
-        return {e.id: len(e.tickets) for e in self._rotation.engines.values() if e.tickets}
+        counts = Counter({e.id: len(e.tickets) for e in self._rotation.engines.values()})
+        return dict(counts + Counter(self._spare.leaving.values()))
 
     def _expire(self, now: float) -> None:
         for ticket in self._arrived:
@@ -201,7 +225,7 @@ class PoolScheduler:
             self._refuse_late(now, self._tickets[first[1]])
 
     def _refuse_late(self, now: float, ticket: Ticket) -> None:
-        if not ticket.queued:
+        if not ticket.queued or ticket.job.gives_way:
             reason: ShedReason = "no_retry" if ticket.tried else "queue_deadline"
             self._refuse(ticket, reason, _LEAST_RETRY_SECONDS)
         elif self._rotation.ready:
@@ -211,14 +235,23 @@ class PoolScheduler:
 
     def _dispatch(self, now: float) -> None:
         engines = self._rotation.open_engines(now)
-        if not engines:
+        if not engines and not self._spare.running:
             return
         for ticket in list(self._choosy.values()):
             self._place(now, ticket, engines)
-        for queue in (self._interactive, self._batch):
-            while engines and queue.waiting:
-                self._budget.earn()
-                self._place(now, queue.pop(), engines)
+        while self._interactive.waiting and (
+            engines or self._make_room(now, self._rotation.ready, engines)
+        ):
+            self._budget.earn()
+            self._place(now, self._interactive.pop(), engines)
+        while engines and self._batch.waiting:
+            self._budget.earn()
+            self._place(now, self._batch.pop(), engines)
+        while chosen := self._spare.next(now, engines, partial(self._may_run_on, now)):
+            if self._poison.is_quarantined(now, chosen[0].job):
+                self._refuse(chosen[0], "poison", None)
+            else:
+                self._spare.started(now, chosen[0], self._start(now, *chosen, engines))
 
     def _place(self, now: float, ticket: Ticket, engines: list[Engine]) -> None:
         """Start the job on one of `engines`, and take that one off the list if it is then full."""
@@ -226,20 +259,55 @@ class PoolScheduler:
         if poison.is_quarantined(now, job):
             self._refuse(ticket, "poison", None)
             return
-        candidates = engines
-        if job.engines is not None:
-            candidates = [engine for engine in candidates if engine.id in job.engines]
-        if ticket.tried:
-            candidates = [engine for engine in candidates if engine.id not in ticket.tried]
-        if poison.is_suspect(now, job):
-            candidates = [
-                engine
-                for engine in candidates
-                if not any(poison.is_suspect(now, other.job) for other in engine.tickets.values())
-            ]
+        candidates, is_live = engines, job.tier != "batch"
+        if job.engines is not None or ticket.tried or poison.is_suspect(now, job):
+            candidates = [engine for engine in engines if self._may_run_on(now, ticket, engine)]
+        if not candidates and is_live and self._spare.running:
+            allowed = [e for e in self._rotation.ready if self._may_run_on(now, ticket, e)]
+            candidates = self._make_room(now, allowed, engines)
         if not candidates:
             self._set_aside(ticket)
             return
+        engine = self._start(now, ticket, candidates, engines)
+        # A job of many sequences, or a long prompt, would otherwise wait inside the engine.
+        while is_live and engine.lines and (engine.free_slots < 0 or engine.kv_use > 1):
+            self._abort_newest_line(now, engine)
+
+    def _may_run_on(self, now: float, ticket: Ticket, engine: Engine) -> bool:
+        job, is_suspect = ticket.job, self._poison.is_suspect
+        return (
+            (job.engines is None or engine.id in job.engines)
+            and engine.id not in ticket.tried
+            and not (
+                is_suspect(now, job)
+                and any(is_suspect(now, other.job) for other in engine.tickets.values())
+            )
+        )
+
+    def _make_room(self, now: float, among: list[Engine], engines: list[Engine]) -> list[Engine]:
+        """Aborts lines until one of `among` is open, which then joins `engines` and is returned.
+
+        The room counts as free at once, so live work is never queued or shed because of a line.
+        """
+        for engine in sorted(among, key=lambda engine: -len(engine.lines)):
+            while engine.can_make_room(now):
+                self._abort_newest_line(now, engine)
+                if engine.is_open(now, self._settings.kv_limit):
+                    engines.append(engine)
+                    return [engine]
+        return []
+
+    def _abort_newest_line(self, now: float, engine: Engine) -> None:
+        ticket = next(reversed(engine.lines.values()))
+        self._leave_engine(now, engine, ticket, None)
+        self._forget(ticket)
+        self._spare.leaving[ticket.job.id] = engine.id
+        self._decisions.append(Abort(ticket.job.id))
+
+    def _start(
+        self, now: float, ticket: Ticket, candidates: list[Engine], engines: list[Engine]
+    ) -> Engine:
+        job = ticket.job
         self._choosy.pop(job.id, None)
         self._deadlines.discard(job.id)
         engine = self._rotation.start(now, ticket, candidates)
@@ -247,6 +315,7 @@ class PoolScheduler:
         self._decisions.append(Dispatch(job.id, engine.id, PRIORITY[job.tier]))
         if not engine.is_open(now, self._settings.kv_limit):
             engines.remove(engine)
+        return engine
 
     def _set_aside(self, ticket: Ticket) -> None:
         if ticket.job.id not in self._choosy and not self._has_place_aside(ticket):
@@ -267,9 +336,14 @@ class PoolScheduler:
         for ticket in reversed(arrived):
             if not ticket.queued:
                 continue
+            self._deadlines.put(ticket.job.id, ticket.job.deadline)
+            if ticket.job.gives_way:
+                # Batches bound their own waiting lines, and can wait out any start.
+                if not (self._rotation.ready or self._can_grow):
+                    self._refuse_cold(now, ticket)
+                continue
             pool = pool or self._pressure(now)
             queue = self._queue_of(ticket)
-            self._deadlines.put(ticket.job.id, ticket.job.deadline)
             if not self._rotation.ready and not (
                 self._may_wait_for_start(now, ticket) and ticket.job.may_queue
             ):
@@ -318,7 +392,7 @@ class PoolScheduler:
 
     def _refuse(self, ticket: Ticket, reason: ShedReason, retry_after: float | None) -> None:
         # The autoscaler reads this count, so it holds only what more engines would have served.
-        self._shed += reason not in ("no_retry", "poison")
+        self._shed += reason not in ("no_retry", "poison") and not ticket.job.gives_way
         self._forget(ticket)
         self._decisions.append(Shed(ticket.job.id, reason, retry_after))
 
@@ -327,13 +401,18 @@ class PoolScheduler:
         del self._tickets[job_id]
         self._choosy.pop(job_id, None)
         self._deadlines.discard(job_id)
-        self._queue_of(ticket).remove(ticket, prompt_tokens, output_tokens)
+        if not ticket.job.gives_way:
+            self._queue_of(ticket).remove(ticket, prompt_tokens, output_tokens)
+        elif ticket.queued:
+            self._spare.withdraw(ticket)
 
     def _leave_engine(
         self, now: float, engine: Engine, ticket: Ticket, failure: Failure | None
     ) -> None:
         self._rotation.end(engine, ticket)
         self._running -= 1
+        if ticket.job.gives_way:
+            self._spare.ended(now, ticket)
         if failure == "crashed":
             self._poison.crashed(now, ticket, engine.id)
         elif failure:

@@ -20,6 +20,8 @@ class QueueSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     kv_limit: Annotated[float, Meta(gt=0, le=1)] = 0.9
     # Routing passes over an engine whose load is more than this many times the mean.
     load_bound: Annotated[float, Meta(ge=1)] = 1.5
+    # How fast an engine that serves live work is given the prompts of batches.
+    batch_prompt_tokens_per_second: Annotated[int, Meta(gt=0)] = 4000
     # Retries that reach an engine, as a share of first attempts.
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.1
     # How long a request that kills engines is refused.

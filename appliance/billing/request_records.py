@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec import Struct, convert
 
 from appliance.billing.credit_entries import CreditEntry
+from appliance.billing.discounts import split_price_id
 from appliance.errors import NotFound
 from appliance.store.database import Store
 from appliance.tenants.checks import refuse_secret
@@ -40,6 +41,9 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     currency: str
     price_id: int
     price: PriceOrigin | None
+    # Set for a line of a batch, whose rates below have the discount taken off.
+    batch_id: str | None = None
+    batch_discount_percent: int | None = None
     input_nano: int
     cached_nano: int
     output_nano: int
@@ -91,6 +95,7 @@ def request_record(store: Store, given_id: str) -> RequestRecord:
         for table in ("requests", "open_requests"):
             if row := dated_row(store, dict, _SELECT.format(table=table), [request_id]):
                 row["running"] = table == "open_requests"
+                row["price_id"], row["batch_discount_percent"] = split_price_id(row["price_id"])
                 row["price"] = dated_row(store, dict, _PRICE, [row["price_id"]])
                 row["credits"] = dated_rows(store, dict, _CREDITS, [request_id])
                 return convert(row, RequestRecord, strict=False)

@@ -64,7 +64,7 @@ def _rows(statement: Statement) -> Iterator[_Row]:
     for used in statement.usage:
         yield {
             "line": "usage",
-            "description": used.model,
+            "description": used.description,
             "key_id": used.key_id,
             "requests": used.requests,
             "prompt_tokens": used.prompt_tokens,

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from appliance.billing.credit_entries import Funding, Kind
+from appliance.billing.discounts import percent_sql, price_id_sql, rate_sql
 from appliance.billing.months import check_month, month_after, month_of, open_from
 from appliance.clock import Micros
 from appliance.errors import Invalid
@@ -16,6 +17,8 @@ class UsageLine(Struct, frozen=True, kw_only=True):
     model: str
     key_id: str
     price_id: int
+    # Set for the lines of batches, whose rates below have it taken off.
+    batch_discount_percent: int | None = None
     input_nano: int | None
     cached_nano: int | None
     output_nano: int | None
@@ -24,6 +27,11 @@ class UsageLine(Struct, frozen=True, kw_only=True):
     cached_tokens: int
     completion_tokens: int
     cost_nano: int
+
+    @property
+    def description(self) -> str:
+        percent = self.batch_discount_percent
+        return self.model if percent is None else f"{self.model} (batch, {percent}% off)"
 
 
 class FeeLine(Struct, frozen=True, kw_only=True):
@@ -71,13 +79,18 @@ class Statement(Struct, frozen=True, kw_only=True):
 
 
 _IN_MONTH = "x.tenant_id = :tenant AND day >= :start AND day < :end"
+_RATES = ", ".join(
+    f"{rate_sql(rate, 'x.price_id')} AS {rate}"
+    for rate in ("input_nano", "cached_nano", "output_nano")
+)
 _USAGE = f"""
-    SELECT x.model, key_id, price_id, input_nano, cached_nano, output_nano,
+    SELECT x.model, key_id, {price_id_sql("x.price_id")} AS price_id,
+        {percent_sql("x.price_id")} AS batch_discount_percent, {_RATES},
         sum(requests) AS requests, sum(prompt_tokens) AS prompt_tokens,
         sum(cached_tokens) AS cached_tokens, sum(completion_tokens) AS completion_tokens,
         sum(cost_nano) AS cost_nano
-    FROM totals x LEFT JOIN prices ON prices.id = price_id
-    WHERE {_IN_MONTH} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"""
+    FROM totals x LEFT JOIN prices ON prices.id = {price_id_sql("x.price_id")}
+    WHERE {_IN_MONTH} GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4"""
 _FEES = f"SELECT * FROM fee_charges x WHERE {_IN_MONTH} ORDER BY day, rowid"
 _CREDITS = f"SELECT * FROM credits x WHERE {_IN_MONTH} ORDER BY day, id"
 _FORMER_ADDRESSEE = """

@@ -15,6 +15,7 @@ from appliance.errors import Conflict
 from appliance.store.database import Store
 
 _OUR_FAULT = "the prompt and the output delivered are charged, or nothing if there was none"
+_LINE_RULE = "a line of a batch is charged only when it completes"
 _RULES = {
     "completed": "the engine's final counts are charged",
     "client_left": "once dispatched, the prompt and the output so far are charged",
@@ -105,13 +106,15 @@ def _course(record: RequestRecord) -> Iterator[tuple[str, object]]:
     if record.outcome:
         ending = ", ".join(filter(None, [record.error_code, record.finish_reason]))
         yield "Outcome", f"{record.outcome}, status {record.status} {ending}".strip()
-        yield "Rule", _RULES.get(record.outcome)
+        yield "Rule", _LINE_RULE if record.batch_id else _RULES.get(record.outcome)
 
 
 def _charge(record: RequestRecord) -> Iterator[tuple[str, object]]:
     if price := record.price:
         since = f"from {moment_text(price.effective_at)}, set by {price.proposed_by}"
         yield "Price", f"{record.price_id}: the {price.audience} price {since}"
+    if record.batch_id:
+        yield "Batch", f"{record.batch_id}, at {record.batch_discount_percent}% off that price"
     cached, prompt = record.cached_tokens, record.prompt_tokens
     for label, tokens, rate in (
         ("Input", None if prompt is None else prompt - (cached or 0), record.input_nano),

@@ -72,7 +72,7 @@ def _aligned(amounts: dict[str, int]) -> list[str]:
 def _details(shown: Statement) -> list[str]:
     usage = [
         (
-            line.model,
+            line.description,
             line.key_id,
             "/".join(
                 "-" if rate is None else format_amount(rate)

@@ -112,7 +112,12 @@ class Autoscaler:
         needed = min(_whole(growth.replicas), ceiling, seen.maximum)
         vital = min(needed, _whole(growth.replicas * self._settings.slot_share))
         self._mark(now, vital, needed, max(needed, min(_whole(peak), self._replicas)))
-        replicas, reason = self._highest_need(now), growth.reason
+        reason = growth.reason
+        if seen.has_batch_work:
+            # Held, and not needed: one engine at most, which any live demand may take.
+            self._held.at[1] = now
+            reason = reason if needed else "a batch has work for it"
+        replicas = self._highest_need(now)
         if replicas < self._replicas:
             window = spell_seconds(self._settings.scale_down_seconds)
             reason = f"at most {replicas} needed in the last {window}"

@@ -36,6 +36,8 @@ class Observation(Struct, frozen=True, kw_only=True):
     kv_use: float | None = None
     # False while the gateway is down.
     demand_known: bool = True
+    # Lines of batches run or wait. They are in none of the other figures.
+    has_batch_work: bool = False
 
 
 class _Total:
@@ -68,6 +70,7 @@ class Observer:
         self._arrivals = _Total()
         self._refused = _Total()
         self._preemptions = _Total()
+        self._all_preemptions = self._live_preemptions = 0
         # A restarted desk does not know it yet, and the last value is the best guess.
         self._service_seconds: float | None = None
 
@@ -77,6 +80,13 @@ class Observer:
         serving = {
             e.id: e.reading for e in engines if e.reading and e.state in ("ready", "draining")
         }
+        preemptions = self._preemptions.add({e: r.preemptions for e, r in serving.items()})
+        # An engine cannot tell a batch's lines from live work. The gateway can.
+        if mixed := any(load.batch_in_readings for load in loads):
+            serving = {}
+        else:
+            self._live_preemptions += preemptions - self._all_preemptions
+        self._all_preemptions = preemptions
         held = sum(reading.waiting for reading in serving.values())
         # What waits inside an engine is running as far as the gateway knows: count it once.
         dispatched = max(
@@ -84,7 +94,7 @@ class Observer:
             sum(reading.running for reading in serving.values()) + held,
         )
         ready = [engine for engine in engines if engine.state == "ready"]
-        kv_uses = [engine.reading.kv_use for engine in ready if engine.reading] or [
+        kv_uses = [engine.reading.kv_use for engine in ready if engine.reading and not mixed] or [
             load.kv_use for load in loads if load.kv_use is not None
         ]
         if times := [load.service_seconds for load in loads if load.service_seconds]:
@@ -99,10 +109,11 @@ class Observer:
             waiting=held + sum(load.waiting for load in loads),
             arrivals=self._arrivals.add({d: load.arrivals for d, load in pool.loads.items()}),
             refused=self._refused.add({d: load.shed for d, load in pool.loads.items()}),
-            preemptions=self._preemptions.add({e: r.preemptions for e, r in serving.items()}),
+            preemptions=self._live_preemptions,
             service_seconds=self._service_seconds,
             kv_use=sum(kv_uses) / len(kv_uses) if kv_uses else None,
             demand_known=bool(loads),
+            has_batch_work=any(load.batch_running or load.batch_waiting for load in loads),
         )
 
 

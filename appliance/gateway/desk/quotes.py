@@ -5,7 +5,8 @@ from msgspec import Struct
 from appliance import clock
 from appliance.billing.books import Books, SpendingTerms
 from appliance.billing.charges import THE_BOX, OpenRequest
-from appliance.billing.holds import Hold, Shortfall, plan_hold
+from appliance.billing.discounts import discounted
+from appliance.billing.holds import Hold, Purse, Shortfall, plan_hold
 from appliance.billing.price import Price
 from appliance.errors import StoreUnavailable
 from appliance.gateway.catalog import Catalog, KeyEntry, TenantEntry
@@ -14,7 +15,7 @@ from appliance.gateway.desk.moment import Moment
 from appliance.gateway.desk.pools import Pools
 from appliance.gateway.messages import Admit
 from appliance.gateway.offer import PoolEntry
-from appliance.protocol.errors import MODEL_DISABLED, ApiError
+from appliance.protocol.errors import MODEL_DISABLED, ApiError, api_error
 
 _NO_PRICE = Price(0, 0, 0, id=0, model="", tier=None, tenant_id=None, effective_at=0)
 
@@ -26,7 +27,10 @@ class Quote(Struct, frozen=True, gc=False):
 
 
 class Quoter:
-    def __init__(self, desk_id: str, catalog: Catalog, books: Books, pools: Pools) -> None:
+    def __init__(
+        self, desk_id: str, catalog: Catalog, books: Books, pools: Pools, batch_discount: int
+    ) -> None:
+        self._batch_discount = batch_discount
         self._desk_id = desk_id
         self._catalog = catalog
         self._books = books
@@ -37,7 +41,8 @@ class Quoter:
         if not asked.is_billed:
             price, hold = _NO_PRICE, Hold(0, asked.max_tokens, None)
         elif in_force := self._catalog.offer.prices.in_force(name, tenant.tier, tenant.id, now.at):
-            price, hold = in_force, self._plan_hold(now, tenant, key, in_force, asked)
+            price = discounted(in_force, self._batch_discount) if asked.batch_id else in_force
+            hold = self._plan_hold(now, tenant, key, price, asked)
         else:
             raise ApiError(faults.NO_PRICE)
         request = OpenRequest(
@@ -108,4 +113,17 @@ class Quoter:
         hold = plan_hold(price, purses, asked.prompt_tokens, asked.sequences, asked.max_tokens)
         if isinstance(hold, Shortfall):
             raise ApiError(faults.short_of_money(hold))
+        if asked.batch_id is not None:
+            _check_line(hold, purses)
         return hold
+
+
+def _check_line(hold: Hold, purses: list[Purse]) -> None:
+    """A line runs in full or not at all, and leaves half of the money for live requests to hold."""
+    if hold.lowered_by is not None:
+        fault = faults.short_of_money(Shortfall(hold.lowered_by, only_held=False))
+        advice = "A batch never shortens an answer, so a line without max_tokens needs the most."
+        raise api_error(fault.code, f"{fault.message} {advice}")
+    for purse in purses:
+        if hold.amount_nano and purse.held and purse.held + hold.amount_nano > purse.left // 2:
+            raise ApiError(faults.short_of_money(Shortfall(purse.name, only_held=True)))

@@ -29,7 +29,9 @@ class StepReader:
         self.tallies = Tallies()
         self._seq = rollout.step_seq - (_PAST if rollout.plan.replace else 0)
         self._score_seq = 0
-        self._counts = f"({_DRAWN} OR {_BEFORE})" if rollout.plan.replace else _DRAWN
+        counts = f"({_DRAWN} OR {_BEFORE})" if rollout.plan.replace else _DRAWN
+        # A line of a batch waits, and is aborted, by design. That says nothing of its version.
+        self._counts = f"{counts} AND batch_id IS NULL"
         self._about = {
             "rollout": rollout.id,
             "began": rollout.step_at,

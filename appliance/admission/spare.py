@@ -1,0 +1,87 @@
+"""Lines of batches, which run in spare capacity only and give way to live work.
+
+An engine's priority displaces nothing that is running, so all of this is decided here.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from math import ceil, inf
+
+from appliance.admission.engines import Engine
+from appliance.admission.jobs import Ticket
+from appliance.admission.tuning import QueueSettings
+
+# Of an engine's slots, and of its KV cache.
+_FREE_SHARE = 0.1
+# An engine counts as serving live work for this long after it was last given some.
+_LIVE_SECONDS = 60.0
+# Decisions can be this far apart, so paced lines may catch up by as much.
+_CATCH_UP_SECONDS = 0.025
+# An engine's own figures can still show a line for this long.
+_LINGER_SECONDS = 5.0
+
+
+class SpareWork:
+    def __init__(self, settings: QueueSettings) -> None:
+        self._kv_limit = settings.kv_limit - _FREE_SHARE
+        self._pace = settings.batch_prompt_tokens_per_second
+        self._waiting: dict[int, OrderedDict[str, Ticket]] = {}
+        self._slots_by_tenant: Counter[int] = Counter()
+        self._ran_at = -inf
+        self.waiting = self.running = 0
+        # The engine of each line that was told to give way, and has not yet ended.
+        self.leaving: dict[str, int] = {}
+
+    def add(self, ticket: Ticket) -> None:
+        self._waiting.setdefault(ticket.job.tenant_id, OrderedDict())[ticket.job.id] = ticket
+        self.waiting += 1
+
+    def withdraw(self, ticket: Ticket) -> None:
+        ticket.queued = False
+        self.waiting -= 1
+        del self._waiting[ticket.job.tenant_id][ticket.job.id]
+        if not self._waiting[ticket.job.tenant_id]:
+            del self._waiting[ticket.job.tenant_id]
+
+    def next(
+        self, now: float, engines: list[Engine], allowed: Callable[[Ticket, Engine], bool]
+    ) -> tuple[Ticket, list[Engine]] | None:
+        """A line that may start, of the tenant that has least running, and where it may."""
+        engines = [e for e in engines if e.next_line_at <= now and _spare_slots(e) > 0]
+        oldest = [next(iter(lines.values())) for lines in self._waiting.values()] if engines else []
+        oldest.sort(key=lambda t: self._slots_by_tenant[t.job.tenant_id] / t.job.weight)
+        for ticket in oldest:
+            if fitting := [e for e in engines if self._fits(ticket, e) and allowed(ticket, e)]:
+                return ticket, fitting
+        return None
+
+    def started(self, now: float, ticket: Ticket, engine: Engine) -> None:
+        self.withdraw(ticket)
+        self.running += 1
+        self._slots_by_tenant[ticket.job.tenant_id] += ticket.job.sequences
+        # Reading a prompt lengthens the engine's step, and with it every live first token.
+        if now - engine.live_given_at < _LIVE_SECONDS:
+            since = max(engine.next_line_at, now - _CATCH_UP_SECONDS)
+            engine.next_line_at = since + engine.unread_tokens_of(ticket) / self._pace
+
+    def ended(self, now: float, ticket: Ticket) -> None:
+        self.running -= 1
+        self._ran_at = now
+        self._slots_by_tenant[ticket.job.tenant_id] -= ticket.job.sequences
+        if not self._slots_by_tenant[ticket.job.tenant_id]:
+            del self._slots_by_tenant[ticket.job.tenant_id]
+
+    def ran_lately(self, now: float) -> bool:
+        return bool(self.running) or now - self._ran_at < _LINGER_SECONDS
+
+    def _fits(self, ticket: Ticket, engine: Engine) -> bool:
+        """A line too large for the spare part gets an idle engine, or it would never run."""
+        return not engine.tickets or (
+            ticket.job.sequences <= _spare_slots(engine)
+            and engine.kv_use + ticket.kv_tokens / engine.info.kv_tokens <= self._kv_limit
+        )
+
+
+def _spare_slots(engine: Engine) -> int:
+    slots = engine.info.slots
+    return engine.free_slots - min(ceil(slots * _FREE_SHARE), slots - 1)
