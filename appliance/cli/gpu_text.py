@@ -45,6 +45,9 @@ def gpu_text(gpu: GpuView) -> str:
         ("Corrected errors", _known(reading.corrected_ecc)),
         ("Uncorrected errors", _known(reading.uncorrected_ecc)),
         ("Remapped rows", _known(reading.remapped_rows) + (f", one {remap}" if remap else "")),
+        ("PCIe replays", _known(reading.pcie_replays)),
+        ("NVLink errors", _known(reading.nvlink_errors)),
+        ("Last Xids", ", ".join(str(seen.xid) for seen in gpu.xids) or "none seen"),
         ("Recovery action", _known(reading.recovery)),
         (
             "Foreign processes",

@@ -31,6 +31,8 @@ METRICS: dict[str, tuple[str, float]] = {
     "ROW_REMAP_PENDING": ("remap_pending", 1),
     "ECC_SBE_VOL_TOTAL": ("corrected_ecc", 1),
     "ECC_DBE_VOL_TOTAL": ("uncorrected_ecc", 1),
+    "PCIE_REPLAY_COUNTER": ("pcie_replays", 1),
+    "PCIE_REPLAY_TOTAL": ("pcie_replays", 1),
     "CLOCKS_EVENT_REASONS": ("throttles", 1),
     "CLOCK_THROTTLE_REASONS": ("throttles", 1),
 }
@@ -107,4 +109,5 @@ def _reading(values: dict[str, float]) -> Reading:
         remapped_rows=whole.get("remapped_rows"),
         remap_pending=flags.get("remap_pending"),
         remap_failed=flags.get("remap_failed"),
+        pcie_replays=whole.get("pcie_replays"),
     )

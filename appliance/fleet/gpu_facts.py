@@ -43,6 +43,9 @@ class Reading(Struct, frozen=True, kw_only=True):
     remapped_rows: int | None = None
     remap_pending: bool | None = None
     remap_failed: bool | None = None
+    # Retries and errors that the links have counted. They are shown, and cordon nothing.
+    pcie_replays: int | None = None
+    nvlink_errors: int | None = None
     # Processes that hold the GPU and are not its engine's.
     foreign_pids: tuple[int, ...] | None = None
 

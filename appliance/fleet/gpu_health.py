@@ -16,6 +16,7 @@ DCGM = "dcgm"
 _ECHO = 5 * MINUTE
 # One bad kernel raises the same Xid hundreds of times.
 _BURST = MINUTE
+_XIDS_KEPT = 5
 
 
 class Sample(Struct, frozen=True):
@@ -40,6 +41,8 @@ class Telemetry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dcgm_xid_gone_at: Micros | None = None
     # When the driver reported each Xid that dcgm-exporter has yet to repeat.
     driver_xids: dict[int, Micros] = {}
+    # When each of the latest kinds of Xid was last raised, oldest first.
+    last_xids: tuple[tuple[int, Micros], ...] = ()
 
     def samples(self) -> list[Sample]:
         return [sample for sample in (self.driver, self.dcgm) if sample]
@@ -120,6 +123,8 @@ class GpuHealth:
         return self._fault_of(xid, now)
 
     def _fault_of(self, xid: int, now: Micros) -> Fault | None:
+        others = [seen for seen in self.telemetry.last_xids if seen[0] != xid]
+        self._change(last_xids=(*others, (xid, now))[-_XIDS_KEPT:])
         fault = xid_fault(xid, self.telemetry.reading(now).recovery)
         if not fault.hold and 0 <= now - self._told_xids.get(xid, now - _BURST) < _BURST:
             return None
@@ -190,6 +195,8 @@ class GpuHealth:
             watts=None,
             throttles=None,
             corrected_ecc=None,
+            pcie_replays=None,
+            nvlink_errors=None,
         )
         sources = [sample.is_fresh(now) for sample in telemetry.samples()]
         return steady, sources, self.is_free(now), self._troubled_since.keys(), telemetry.dcgm_xid

@@ -11,6 +11,7 @@ from appliance.fleet.gpu_facts import Reading
 from appliance.fleet.gpu_faults import lasting_faults, occupation, strains
 from appliance.fleet.gpu_standing import Record, Standing, load_records
 from appliance.fleet.gpu_tuning import GpuSettings
+from appliance.fleet.xids import xid_fault
 from appliance.store.database import Store
 
 Health = Literal["ok", "warning", "fault", "unknown"]
@@ -33,6 +34,12 @@ class SourceView(Struct, frozen=True):
     stale: bool
 
 
+class XidView(Struct, frozen=True):
+    xid: int
+    meaning: str
+    at: datetime
+
+
 class GpuView(Struct, frozen=True, kw_only=True):
     uuid: str
     # None while the driver does not list it.
@@ -53,6 +60,8 @@ class GpuView(Struct, frozen=True, kw_only=True):
     # From the fresh sources only.
     reading: Reading
     sources: list[SourceView]
+    # The latest kinds, newest first.
+    xids: list[XidView] = []
 
     @property
     def label(self) -> str:
@@ -140,5 +149,9 @@ def _view(
                 s.source, to_datetime(s.at), round((now - s.at) / SECOND, 1), not s.is_fresh(now)
             )
             for s in samples
+        ],
+        xids=[
+            XidView(xid, xid_fault(xid).what, to_datetime(at))
+            for xid, at in reversed(known.telemetry.last_xids)
         ],
     )

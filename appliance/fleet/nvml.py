@@ -35,6 +35,24 @@ _RECOVERIES: dict[int, Recovery] = {
     **dict.fromkeys((1, 3, 4, 6), "reset"),
     **dict.fromkeys((2, 7), "reboot"),
 }
+# Some GPUs count over all links, and others for each. The first set that answers is summed.
+_NVLINK_ERROR_FIELDS = (
+    [
+        (nv.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL, 0),
+        (nv.NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL, 0),
+        (nv.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL, 0),
+        (nv.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL, 0),
+    ],
+    [
+        (field, link)
+        for link in range(nv.NVML_NVLINK_MAX_LINKS)
+        for field in (
+            nv.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY,
+            nv.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+            nv.NVML_FI_DEV_NVLINK_ERROR_DL_CRC,
+        )
+    ],
+)
 _XID_WAIT_MS = 5
 _MOST_XIDS_AT_ONCE = 1000
 
@@ -227,6 +245,8 @@ def _read(handle: Handle, engine_group: int | None) -> Reading:
         remapped_rows=rows,
         remap_pending=None if pending is None else bool(pending),
         remap_failed=None if failed is None else bool(failed),
+        pcie_replays=_ask(nv.nvmlDeviceGetPcieReplayCounter, handle),
+        nvlink_errors=_nvlink_errors(handle),
         foreign_pids=_foreign_pids(handle, engine_group),
     )
 
@@ -262,6 +282,14 @@ def _recovery(handle: Handle) -> Recovery | None:
     if not fields or fields[0].nvmlReturn != nv.NVML_SUCCESS:
         return None
     return _RECOVERIES.get(fields[0].value.uiVal)
+
+
+def _nvlink_errors(handle: Handle) -> int | None:
+    for wanted in _NVLINK_ERROR_FIELDS:
+        fields = _ask(nv.nvmlDeviceGetFieldValues, handle, wanted) or ()
+        if counts := [f.value.ullVal for f in fields if f.nvmlReturn == nv.NVML_SUCCESS]:
+            return int(sum(counts))
+    return None
 
 
 def _watts(milliwatts: int | None) -> float | None:

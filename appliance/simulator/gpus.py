@@ -137,6 +137,8 @@ class SimulatedGpus:
             remapped_rows=0,
             remap_pending=faults.remap_pending,
             remap_failed=faults.remap_failed,
+            pcie_replays=0,
+            nvlink_errors=0,
             foreign_pids=foreign,
         )
 

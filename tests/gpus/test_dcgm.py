@@ -37,7 +37,13 @@ NEW = {
 def test_a_real_scrape_of_an_l40s():
     [found] = parse(shared("dcgm-samples/l40s-default-counters.prom").read_text()).values()
     reading = Reading(
-        used_bytes=0, busy_percent=0, celsius=32, watts=35.686, remapped_rows=0, remap_failed=False
+        used_bytes=0,
+        busy_percent=0,
+        celsius=32,
+        watts=35.686,
+        remapped_rows=0,
+        remap_failed=False,
+        pcie_replays=0,
     )
     assert found == Scraped(reading, xid=0)
 

@@ -155,3 +155,10 @@ def test_bad_settings_name_their_section(home, line):
     home.settings.write_text(f"[gpus]\n{line}\n")
     with pytest.raises(Invalid, match="gpus"):
         load_settings(home)
+
+
+def test_the_latest_kinds_of_xid_are_kept_with_when_each_was_last_raised():
+    health = GpuHealth(GpuSettings(), Telemetry(), 0)
+    for at, xid in enumerate([13, 31, 43, 45, 63, 94, 43]):
+        health.take_xid(xid, at)
+    assert health.telemetry.last_xids == ((31, 1), (45, 3), (63, 4), (94, 5), (43, 6))

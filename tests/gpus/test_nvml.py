@@ -253,3 +253,15 @@ def test_letting_go_waits_for_calls_under_way(driver):
     reader.join()
     closer.join()
     assert (readings[0].celsius, driver.clients()) == (41, "0")
+
+
+def test_link_errors_are_summed_over_all_links_or_each_and_else_unknown(driver):
+    nvml = opened(driver, 3)
+    driver.set(0, pcie_replays=7, **{"field-38-0": 2, "field-52-0": 3})
+    driver.set(1, **{"field-161-0": 1, "field-163-17": 2**33})
+    readings = [nvml.read(uuid_of(index), None) for index in range(3)]
+    assert [(r.pcie_replays, r.nvlink_errors) for r in readings] == [
+        (7, 5),
+        (None, 2**33 + 1),
+        (None, None),
+    ]

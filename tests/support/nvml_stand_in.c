@@ -113,6 +113,7 @@ int nvmlDeviceGetTotalEccErrors(Device d, unsigned uncorrected, unsigned aggrega
     READ(d, aggregate ? "lifetime_ecc" : "ecc") *out = v[uncorrected]; return OK;
 }
 ONE(PowerUsage, unsigned, "milliwatts")
+ONE(PcieReplayCounter, unsigned, "pcie_replays")
 ONE(EnforcedPowerLimit, unsigned, "limit_milliwatts")
 
 /* "nvlink" lists the GPUs that this one reaches. Every pair works over PCIe. */
@@ -175,10 +176,17 @@ int nvmlDeviceGetMemoryInfo_v2(Device d, struct { unsigned version; u64 total, r
 int nvmlDeviceGetRemappedRows(Device d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
     READ(d, "rows") *corrected = v[0], *uncorrected = v[1], *pending = v[2], *failed = v[3]; return OK;
 }
-/* "recovery" is the action, then the field's own status. */
+/* "recovery" is the action, then the field's own status. Any other field is "field-ID-SCOPE". */
 int nvmlDeviceGetFieldValues(Device d, int count, struct { unsigned id, scope; int64_t at, latency; unsigned type, status; u64 value; } *out) {
-    READ(d, "recovery")
-    out->type = 1, out->status = out->id == 230 ? v[1] : NOT_SUPPORTED, out->value = v[0];
+    if (out->id == 230) {
+        READ(d, "recovery")
+        out->type = 1, out->status = v[1], out->value = v[0];
+        return OK;
+    }
+    for (char key[32], text[32] = ""; count--; out++) {
+        snprintf(key, sizeof key, "field-%u-%u", out->id, out->scope);
+        out->type = 3, out->status = slurp(d, key, text, sizeof text), out->value = atoll(text);
+    }
     return OK;
 }
 #endif
