@@ -1,0 +1,1 @@
+"""What the operator's screen shows: one snapshot a screen, cheap enough to ask for every second."""
