@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from appliance.analytics.archive import settled_table
 from appliance.billing.request_records import bare_request_id
 from appliance.clock import Micros, to_datetime
 from appliance.errors import Invalid, NotFound
@@ -70,9 +71,9 @@ _FUNDS = """
         (SELECT coalesce(sum(amount_nano), 0) FROM credits WHERE tenant_id = ?1) AS credits_nano
     FROM accounts JOIN tenants ON tenants.id = tenant_id, box WHERE tenant_id = ?1"""
 _GENERATION = """
-    SELECT *, (SELECT coalesce(sum(amount_nano), 0) FROM credits WHERE charge = requests.id)
+    SELECT *, (SELECT coalesce(sum(amount_nano), 0) FROM credits WHERE charge = r.id)
         AS refunded_nano
-    FROM requests WHERE id = ? AND tenant_id = ? AND key_id = coalesce(?, key_id)"""
+    FROM {table} r WHERE id = ? AND tenant_id = ? AND key_id = coalesce(?, key_id)"""
 _COLUMNS: dict[Dimension, str] = {"day": "day", "model": "model", "key": "key_id"}
 _SUMS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost_nano")
 
@@ -95,7 +96,9 @@ def funds(store: Store, tenant_id: int) -> Funds:
 
 
 def generation(store: Store, tenant_id: int, key_id: str | None, given_id: str) -> Generation:
-    if found := store.row(Generation, _GENERATION, [bare_request_id(given_id), tenant_id, key_id]):
+    request_id = bare_request_id(given_id)
+    sql = _GENERATION.format(table=settled_table(store, request_id, quickly=True))
+    if found := store.row(Generation, sql, [request_id, tenant_id, key_id]):
         return found
     raise NotFound("This key has no finished request with that id. Give an answer's id.")
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from appliance.analytics.archive import settled_table
 from appliance.billing.credit_entries import (
     Draft,
     Funding,
@@ -62,10 +63,9 @@ class WrittenOff(Struct, frozen=True, kw_only=True):
     arrears_nano: int
 
 
-class _Charge(Struct, frozen=True):
+class SettledCharge(Struct, frozen=True):
     tenant: str
     cost_nano: int
-    returned_nano: int
 
 
 def top_up(store: Store, act: Act, tenant_name: str, order: TopUp) -> Receipt:
@@ -85,14 +85,17 @@ def top_up(store: Store, act: Act, tenant_name: str, order: TopUp) -> Receipt:
         return book(store, act, tenant, draft)
 
 
-def refund(store: Store, act: Act, order: Refund) -> Receipt:
-    """Refunds and write-offs of a request never add up to more than it cost."""
+def refund(store: Store, act: Act, order: Refund, charge: SettledCharge | None = None) -> Receipt:
+    """Refunds and write-offs of a request never add up to more than it cost.
+
+    A caller that is in a write gets `charge` beforehand, from `find_charge`.
+    """
     _check_order(order.amount_nano, order.reference, order.reason)
-    check_text("request id", order.request_id)
+    charge = charge or find_charge(store, order.request_id)
+    returned = "SELECT coalesce(sum(amount_nano), 0) FROM credits WHERE charge = ?"
     with store.write():
-        charge = _get_charge(store, order.request_id)
         tenant = get_tenant(store, charge.tenant)
-        left = charge.cost_nano - charge.returned_nano
+        left = charge.cost_nano - store.value(returned, [order.request_id])
         draft = Draft(
             kind="refund",
             amount_nano=order.amount_nano or left,
@@ -205,15 +208,14 @@ def _repeated(
     return receipt(earlier, tenant, repeated=True)
 
 
-def _get_charge(store: Store, request_id: str) -> _Charge:
-    sql = """
-        SELECT name AS tenant, cost_nano, (
-            SELECT coalesce(sum(amount_nano), 0) FROM credits WHERE charge = requests.id
-        ) AS returned_nano
-        FROM requests JOIN tenants ON tenants.id = tenant_id WHERE requests.id = ?
-    """
-    if charge := store.row(_Charge, sql, [request_id]):
-        return charge
+def find_charge(store: Store, request_id: str) -> SettledCharge:
+    """Slow for an old request, which is looked up in the usage folder."""
+    check_text("request id", request_id)
+    with store.read():
+        sql = f"""SELECT name AS tenant, cost_nano FROM {settled_table(store, request_id)} r
+                  JOIN tenants ON tenants.id = tenant_id WHERE r.id = ?"""
+        if charge := store.row(SettledCharge, sql, [request_id]):
+            return charge
     if store.value("SELECT 1 FROM open_requests WHERE id = ?", [request_id]):
         raise Conflict(f"Request {request_id} is still running. Refund it when it has ended.")
     raise NotFound(f"There is no request '{request_id}'. Give its answer's X-Request-Id.")

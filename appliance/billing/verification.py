@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from appliance.analytics.archive import UnreadableArchive, archived_sums
 from appliance.billing.charges import THE_BOX
+from appliance.billing.discounts import price_id_sql, rate_sql
 from appliance.billing.money import format_amount
 from appliance.billing.price import Rates
 from appliance.errors import Conflict
@@ -15,8 +17,10 @@ class Verification(Struct, frozen=True, kw_only=True):
     balanced: bool
     mismatch: str | None
     tenants: int
-    # Those whose rows are still in the store. Older ones count through their totals.
+    # Those whose rows are still in the store.
     requests: int
+    # Those that were checked in the usage folder. A few of them can still be in the store too.
+    archived_requests: int = 0
     open_requests: int
     credit_entries: int
     fee_charges: int
@@ -114,6 +118,36 @@ _AGREEMENTS = (
     ),
 )
 
+# Older requests: the usage folder's sums, and the rows that it is not yet relied on for.
+_OLD = f"day >= (SELECT history_from FROM box) AND day < {_KEPT}"
+_UNARCHIVED = f"(day >= {_KEPT} OR seq > (SELECT archived_seq FROM box))"
+_ARCHIVED_COLUMNS = f"tenant_id, day, key_id, model, price_id, month, requests, {_COUNTS}"
+_IN_HISTORY = "month || '-01' >= (SELECT history_from FROM box)"
+_ARCHIVE_AGREEMENTS = (
+    structs.replace(
+        _AGREEMENTS[0],
+        stored=f"""SELECT tenant_id, day, key_id, model, price_id, requests, {_COUNTS}
+                   FROM totals WHERE {_OLD}""",
+        source="its requests in the usage folder",
+        entries=f"""SELECT tenant_id, day, key_id, model, price_id, requests, {_COUNTS}
+                    FROM archived UNION ALL
+                    SELECT tenant_id, day, key_id, model, price_id, 1, {_COUNTS}
+                    FROM requests WHERE {_OLD} AND {_UNARCHIVED}""",
+    ),
+    structs.replace(
+        _AGREEMENTS[1],
+        stored=f"SELECT tenant_id, key_id, month, spent_nano FROM spend WHERE {_IN_HISTORY}",
+        entries=f"""SELECT tenant_id, iif(whole, '', key_id), month, cost FROM (
+                        SELECT tenant_id, key_id, {_ADMITTED} AS month, sum(cost_nano) AS cost
+                        FROM requests WHERE {_UNARCHIVED} GROUP BY 1, 2, 3
+                        UNION ALL SELECT tenant_id, key_id, month, cost_nano FROM archived
+                    ), {_BOTH_KEYS} WHERE {_IN_HISTORY}""",
+    ),
+)
+_RATES = ", ".join(
+    rate_sql(f"p.{rate}", "r.price_id") for rate in ("input_nano", "cached_nano", "output_nano")
+)
+
 # Each query finds what must not exist, as `tenant_id` and the words for it.
 _BREACHES = (
     """SELECT id, 'it has no account' FROM tenants
@@ -122,10 +156,9 @@ _BREACHES = (
        FROM tenants JOIN accounts ON tenant_id = id WHERE balance_nano < -credit_line_nano""",
     """SELECT tenant_id, 'request ' || id || ' is both open and settled' FROM open_requests o
        WHERE EXISTS (SELECT 1 FROM requests WHERE id = o.id)""",
-    """SELECT r.tenant_id, 'request ' || r.id || ' does not carry the rates of price ' || p.id
-       FROM requests r JOIN prices p ON p.id = price_id
-       WHERE (r.input_nano, r.cached_nano, r.output_nano)
-          != (p.input_nano, p.cached_nano, p.output_nano)""",
+    f"""SELECT r.tenant_id, 'request ' || r.id || ' does not carry the rates of price ' || p.id
+        FROM requests r JOIN prices p ON p.id = {price_id_sql("r.price_id")}
+        WHERE (r.input_nano, r.cached_nano, r.output_nano) != ({_RATES})""",
     """SELECT tenant_id, 'request ' || id || ' has impossible token counts' FROM requests
        WHERE completion_tokens < 0 OR cached_tokens NOT BETWEEN 0 AND prompt_tokens""",
     """SELECT c.tenant_id, 'request ' || charge || ' was given back more than it cost'
@@ -134,6 +167,11 @@ _BREACHES = (
     """SELECT tenant_id, 'the arrears of ' || charge || ' are marked ' || state || ' in error'
        FROM arrears WHERE (state = 'owed') != (owed_nano > 0)""",
 )
+
+_DISCOUNT_BREACH = f"""
+    SELECT tenant_id, 'request ' || id || ' must have a discounted price if, and only if, it is '
+        || 'a line of a batch'
+    FROM requests WHERE tenant_id != {THE_BOX} AND (price_id < 0) != (batch_id IS NOT NULL)"""
 
 # SQLite turns to floats past 64 bits, so such rows are picked too, and Python decides.
 _DOUBTFUL_COSTS = f"""
@@ -145,7 +183,10 @@ _DOUBTFUL_COSTS = f"""
 
 
 def verify_ledger(store: Store) -> Verification:
-    """Reads one moment of the store and takes no write lock, so the box can go on serving."""
+    """Reads one moment of the store, and the usage folder for the rows that have left it.
+
+    It takes no write lock, so the box can go on serving.
+    """
 
     def count(table: str) -> int:
         return int(store.value(f"SELECT count(*) FROM {table}"))
@@ -153,8 +194,14 @@ def verify_ledger(store: Store) -> Verification:
     with store.read(), store_faults():
         if not store.value("SELECT 1 FROM sqlite_master WHERE name = 'fee_charges'"):
             raise Conflict("This store is not up to date. Run `tokenbooth up` on it once.")
-        mismatch = None
-        if first := next(_mismatches(store), None):
+        mismatch, archived = None, 0
+        try:
+            first = next(_mismatches(store), None)
+            if first is None and _has_column(store, "box", "archived_seq"):
+                first, archived = _check_archive(store)
+        except UnreadableArchive as error:
+            first, mismatch = None, str(error)
+        if first:
             name = store.value("SELECT name FROM tenants WHERE id = ?", [first[0]])
             mismatch = f"Tenant {name or first[0]!r}: {first[1]}."
         return Verification(
@@ -162,6 +209,7 @@ def verify_ledger(store: Store) -> Verification:
             mismatch=mismatch,
             tenants=count("tenants"),
             requests=count("requests"),
+            archived_requests=archived,
             open_requests=count("open_requests"),
             credit_entries=count("credits"),
             fee_charges=count("fee_charges"),
@@ -173,10 +221,31 @@ def _mismatches(store: Store) -> Iterator[tuple[int, str]]:
         if (due := Rates(*numbers[:3]).cost(*numbers[3:])) != cost:
             charged = f"request {request_id} was charged {format_amount(cost)}"
             yield tenant_id, f"{charged}, but its counts and price give {format_amount(due)}"
-    for breach in _BREACHES:
+    discounts = [_DISCOUNT_BREACH] * _has_column(store, "requests", "batch_id")
+    for breach in (*_BREACHES, *discounts):
         yield from store.execute(f"{breach} LIMIT 1").fetchall()
     for agreement in _AGREEMENTS:
         yield from _disagreements(store, agreement)
+
+
+def _has_column(store: Store, table: str, column: str) -> bool:
+    """An earlier release's store is verified as it is."""
+    return bool(store.value("SELECT 1 FROM pragma_table_info(?) WHERE name = ?", [table, column]))
+
+
+def _check_archive(store: Store) -> tuple[tuple[int, str] | None, int]:
+    """The first mismatch, and how many requests were checked."""
+    if not store.value("SELECT archived_seq FROM box"):
+        return None, 0
+    store.execute(f"CREATE TEMPORARY TABLE IF NOT EXISTS archived ({_ARCHIVED_COLUMNS})")
+    store.execute("DELETE FROM archived")
+    for *sums, mischarged in archived_sums(store):
+        if mischarged:
+            wrong = f"request {mischarged}, in the usage folder, does not cost what its counts give"
+            return (sums[0], wrong), 0
+        store.execute(f"INSERT INTO archived VALUES ({', '.join('?' * len(sums))})", sums)
+    found = (one for agreement in _ARCHIVE_AGREEMENTS for one in _disagreements(store, agreement))
+    return next(found, None), store.value("SELECT coalesce(sum(requests), 0) FROM archived")
 
 
 def _disagreements(store: Store, agreement: _Agreement) -> Iterator[tuple[int, str]]:

@@ -30,7 +30,8 @@ async def top_up(call: Caller, name: FromPath[str], data: JSONBody[TopUp]) -> Re
 
 @post("/refunds", opt=PAYMENTS, status_code=200)
 async def refund(call: Caller, data: JSONBody[Refund]) -> Receipt:
-    return await call.write(lambda store, act: credit.refund(store, act, data))
+    charge = await call.read(lambda store: credit.find_charge(store, data.request_id))
+    return await call.write(lambda store, act: credit.refund(store, act, data, charge))
 
 
 @post("/tenants/{name:str}/adjustments", opt=BILLING, status_code=200)

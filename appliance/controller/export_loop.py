@@ -1,7 +1,47 @@
-import asyncio
+"""Keeps the usage folder up to date, for as long as the controller lives."""
 
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from appliance import clock
+from appliance.analytics.export import export_last
+from appliance.analytics.keeper import UsageKeeper
 from appliance.controller.backend import Backend
+from appliance.errors import StoreUnavailable
+from appliance.store.database import Store
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 3.0
 
 
 async def run_export(backend: Backend) -> None:
-    await asyncio.Event().wait()
+    """Not `run_rounds`: it hurries while it is behind, and has a last round when it is stopped."""
+    home, thread = backend.home, ThreadPoolExecutor(1, "export")
+    keeper = UsageKeeper(home, backend.settings.usage)
+
+    def one_round() -> bool:
+        try:
+            with Store(home.store) as store:
+                return keeper.round(store, clock.now())
+        except StoreUnavailable:
+            pass  # The desk raises the alert, and the next round catches up.
+        except Exception:
+            log.exception("A round of the export failed, and will be tried again.")
+        return True
+
+    def last_round() -> None:
+        try:
+            with Store(home.store) as store:
+                keeper.sampler.flush(store)
+        except StoreUnavailable:
+            return
+        export_last(home)
+
+    try:
+        while True:
+            if await asyncio.wrap_future(thread.submit(one_round)):
+                await asyncio.sleep(_PAUSE_SECONDS)
+    finally:
+        await asyncio.wrap_future(thread.submit(last_round))

@@ -19,16 +19,20 @@ import msgspec
 from msgspec import Meta, Struct
 
 from appliance import __version__
+from appliance.analytics.folder import FILE_NAME
 from appliance.errors import Conflict, Invalid, NotFound
 from appliance.host.backup.swap import sync
 
-FORMAT = 1
+# 2 added the usage folder.
+FORMAT = 2
 STORE = "control.db"
 
 _INDEX, _SEALED = "backup.json", "secrets.sealed"
-_LARGEST_HEAD = 16 * 2**20
+_LARGEST_HEAD = 128 * 2**20
 # Names become paths in the home, so these are the only ones that are ever unpacked.
-_NAME = re.compile(r"control\.db|settings\.toml|models/[^./\0][^/\0]*\.toml")
+_NAME = re.compile(
+    rf"control\.db|settings\.toml|models/[^./\0][^/\0]*\.toml|usage/({FILE_NAME.pattern})"
+)
 
 
 class Member(Struct, frozen=True):
@@ -108,7 +112,7 @@ def unpack(path: Path, head: Head, folder: Path) -> None:
             if member is None or not info.isreg() or info.size != member.size:
                 raise _damaged(path, f"{info.name!r} is not as its index lists it")
             file = folder / info.name
-            file.parent.mkdir(mode=0o700, exist_ok=True)
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             file.touch(mode=0o600, exist_ok=False)
             with file.open("wb") as output:
                 shutil.copyfileobj(_content(tar, info), output)
@@ -142,7 +146,7 @@ def _head(path: Path, tar: tarfile.TarFile) -> Head:
     if index_bytes is None:
         raise _foreign(path)
     origin = msgspec.json.decode(index_bytes, type=_Origin)
-    if origin.format != FORMAT:
+    if not 1 <= origin.format <= FORMAT:
         raise Conflict(
             f"{path} was written by Tokenbooth {origin.release} in a form that this one, "
             f"{__version__}, cannot read. Upgrade Tokenbooth."

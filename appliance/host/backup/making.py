@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from appliance import clock
+from appliance.analytics.folder import UsageFolder
 from appliance.billing.verification import Verification
 from appliance.errors import Conflict, Invalid, NotFound, TokenboothError
 from appliance.host.backup import archive, swap
@@ -20,6 +21,7 @@ from appliance.host.backup.sealing import Secrets, check_passphrase, seal
 from appliance.host.cache_work import Progress
 from appliance.host.home import Home
 from appliance.host.locks import Lock
+from appliance.isolation.signing import key_path
 from appliance.store.database import Store, store_faults
 from appliance.tenants.salts import read_master_secret
 
@@ -33,6 +35,8 @@ class Backup(Struct, frozen=True, kw_only=True):
     sha256: str
     made_at: datetime
     files: list[str]
+    # Those of the usage folder are only counted.
+    usage_files: int = 0
     has_secrets: bool
     ledger: Verification
     # What else lies in the home: weights, or files that are not Tokenbooth's.
@@ -55,6 +59,8 @@ def make_backup(
         check_passphrase(passphrase)
     with _scratch(home) as copy:
         made_at = clock.to_datetime(clock.now())
+        # Before the store, so that it is never ahead of it. The lock holds off pruning meanwhile.
+        usage = _link_usage(home, copy)
         progress("Copying the store")
         names = _copy(home, copy)
         webhooks = _take_webhook_secrets(copy.store)
@@ -63,18 +69,22 @@ def make_backup(
         token = home.admin_token.read_bytes() if home.admin_token.exists() else None
         index = archive.Index(
             made_at=made_at,
-            files={name: archive.describe(copy.root / name) for name in names},
+            files={name: archive.describe(copy.root / name) for name in (*names, *usage)},
             sealed=passphrase is not None,
             had_admin_token=token is not None,
         )
         index_bytes, sealed = msgspec.json.format(msgspec.json.encode(index)), None
         if passphrase is not None:
             master = read_master_secret(home.master_secret)
-            held = Secrets(master_secret=master, admin_token=token, webhooks=webhooks)
+            signing = key_path(home).read_bytes() if key_path(home).exists() else None
+            held = Secrets(
+                master_secret=master, admin_token=token, webhooks=webhooks, signing_key=signing
+            )
             sealed = seal(held, passphrase, index_bytes)
         path = _dated(destination, made_at) if destination.is_dir() else destination
         progress(f"Writing {path}")
         _check_destination(path, overwrite)
+        require_room(path.parent, sum(index.files[name].size for name in usage))
         archive.write_archive(path, archive.Head(index, index_bytes, sealed), copy.root)
     written = archive.describe(path)
     return Backup(
@@ -83,6 +93,7 @@ def make_backup(
         sha256=written.sha256,
         made_at=made_at,
         files=names,
+        usage_files=len(usage),
         has_secrets=index.sealed,
         ledger=ledger,
         left_out=_left_out(home, path),
@@ -135,6 +146,19 @@ def _scratch(home: Home) -> Iterator[Home]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def _link_usage(home: Home, copy: Home) -> list[str]:
+    """A file there is replaced and never changed, so a second link to it is a free copy."""
+    names = [str(file.relative_to(home.root)) for file in UsageFolder(home.usage).files()]
+    for name in names:
+        (copy.root / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(home.root / name, copy.root / name)
+        except OSError:
+            require_room(home.root, (home.root / name).stat().st_size)
+            shutil.copyfile(home.root / name, copy.root / name)
+    return names
+
+
 def _copy(home: Home, copy: Home) -> list[str]:
     with Store(home.store) as store:
         size = store.value("PRAGMA page_count") * store.value("PRAGMA page_size")
@@ -171,7 +195,7 @@ def _take_webhook_secrets(path: Path) -> dict[int, tuple[str, str]]:
 
 
 def _left_out(home: Home, backup: Path) -> list[str]:
-    known = {*swap.replaced_files(home), home.models, backup, backup.parent}
+    known = {*swap.replaced_files(home), home.models, home.usage, backup, backup.parent}
     return sorted(
         str(path.relative_to(home.root))
         for path in (*home.root.glob("[!.]*"), *home.models.glob("[!.]*"))

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from appliance.batches.housekeeping import forget_after_restore
 from appliance.billing.journal import sweep
 from appliance.clock import Micros
 from appliance.fleet.engine_rows import live_engines, move_engine
@@ -10,6 +11,7 @@ from appliance.host.backup.archive import Index
 from appliance.host.backup.sealing import Secrets
 from appliance.host.home import Home
 from appliance.host.private_files import write_private
+from appliance.isolation.signing import key_path
 from appliance.observe import events
 from appliance.store.database import Store
 from appliance.tenants import audit
@@ -54,6 +56,7 @@ def rehome(new: Home, index: Index, held: Secrets | None, now: Micros) -> None:
     """Models' folders are left to `up`, which registers each model that it serves."""
     with Store(new.store) as store, store.write():
         _forget_processes(store, now)
+        forget_after_restore(store, now)
         if held is None:
             _make_secrets_anew(store, new, index, now)
         else:
@@ -84,6 +87,8 @@ def _put_secrets_back(store: Store, new: Home, held: Secrets) -> None:
     write_private(new.master_secret, held.master_secret)
     if held.admin_token is not None:
         write_private(new.admin_token, held.admin_token)
+    if held.signing_key is not None:
+        write_private(key_path(new), held.signing_key)
     for number, (url, secret) in held.webhooks.items():
         store.update("webhooks", number, url=url, secret=secret)
 

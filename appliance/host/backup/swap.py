@@ -15,7 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from appliance import clock
+from appliance.analytics.folder import share
 from appliance.host.home import Home
+from appliance.isolation.signing import key_path
 
 ASIDE_PREFIX = "replaced-"
 DRAFT, READY = "restore.draft", "restore.ready"
@@ -29,7 +31,9 @@ def plain_files(home: Home) -> list[Path]:
 def replaced_files(home: Home) -> list[Path]:
     """A log left beside another store would be replayed into it, so it goes with its own."""
     store = [Path(f"{home.store}{ending}") for ending in ("", "-wal", "-shm", "-journal")]
-    files = [*store, home.master_secret, home.admin_token, *plain_files(home)]
+    secrets = [home.master_secret, home.admin_token, key_path(home)]
+    # Not the folder itself, which can be a link or a mount and has the analysts' group.
+    files = [*store, *secrets, *plain_files(home), *sorted(home.usage.glob("[!.]*"))]
     return [path for path in files if os.path.lexists(path)]
 
 
@@ -76,6 +80,9 @@ def finish_restore(home: Home) -> Path | None:
     # The store comes last, as it left first: nothing can open it among the wrong files.
     for path in reversed(replaced_files(new)):
         _move(path, home.root / path.relative_to(new.root))
+    if home.usage.is_dir():
+        for path in (home.usage, *home.usage.rglob("*")):
+            share(path, home.usage.stat().st_gid)
     shutil.rmtree(ready)
     sync(home.root)
     return aside

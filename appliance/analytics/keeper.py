@@ -1,0 +1,68 @@
+"""One round of the usage folder's upkeep: sample, export, compact, prune."""
+
+import logging
+from collections.abc import Callable
+
+from appliance.analytics import duck
+from appliance.analytics.export import compact, export
+from appliance.analytics.pruning import prune
+from appliance.analytics.sampling import Sampler
+from appliance.analytics.tuning import UsageSettings
+from appliance.clock import MINUTE, Micros
+from appliance.errors import StoreUnavailable
+from appliance.host.home import Home
+from appliance.observe import events
+from appliance.store.database import Store
+
+log = logging.getLogger(__name__)
+
+_PRUNE_EVERY = 10 * MINUTE
+_RETRY_AFTER = MINUTE
+
+
+class UsageKeeper:
+    def __init__(self, home: Home, settings: UsageSettings) -> None:
+        self._home, self._settings = home, settings
+        self.sampler = Sampler()
+        self._pruned_at: Micros | None = None
+        self._failed_at: dict[str, Micros] = {}
+
+    def round(self, store: Store, now: Micros) -> bool:
+        """Says whether the next round can wait."""
+        home = self._home
+        self._attempt(store, "sampling", now, lambda: self.sampler.sample(store, now))
+        exported = self._attempt(store, "export", now, lambda: export(home, store, now))
+        if not exported:
+            return exported is None
+        if not self._rests("compaction", now):
+            self._attempt(store, "compaction", now, lambda: compact(home, now))
+        due = self._pruned_at is None or abs(now - self._pruned_at) >= _PRUNE_EVERY
+        if due and not self._rests("pruning", now):
+            done = self._attempt(
+                store, "pruning", now, lambda: prune(home, store, self._settings, now)
+            )
+            self._pruned_at = now if done else None
+        return True
+
+    def _rests(self, step: str, now: Micros) -> bool:
+        return step in self._failed_at and abs(now - self._failed_at[step]) < _RETRY_AFTER
+
+    def _attempt(
+        self, store: Store, step: str, now: Micros, work: Callable[[], bool | None]
+    ) -> bool | None:
+        """None when it fails, which is told once and holds up no other step."""
+        try:
+            result = work()
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            if step not in self._failed_at:
+                log.exception("The usage folder's %s failed, and will be tried again.", step)
+                message = f"Its {step} fails, and is being tried again. {duck.first_line(error)}"
+                events.record(store, events.Event(now, "alert", "usage_stalled", "usage", message))
+            self._failed_at[step] = now
+            return None
+        if self._failed_at.pop(step, None) is not None:
+            message = f"Its {step} works again."
+            events.record(store, events.Event(now, "info", "usage_resumed", "usage", message))
+        return result

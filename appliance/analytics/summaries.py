@@ -1,0 +1,67 @@
+"""The queries behind `tokenbooth usage`. They hold no parameters, so they also run remotely."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from appliance.analytics.duck import literal
+from appliance.analytics.periods import Moment, to_utc
+from appliance.billing.months import check_month, month_after
+from appliance.errors import Invalid
+
+GROUPS = {
+    "month": "strftime(date_trunc('month', day), '%Y-%m') AS month",
+    "day": "day",
+    "hour": "date_trunc('hour', admitted_at) AS hour",
+    "key": "key_id",
+    **{
+        name: name
+        for name in ("tenant", "tier", "model", "version", "adapter", "pool", "endpoint", "outcome")
+    },
+}
+
+
+class Selection(Struct, frozen=True, kw_only=True):
+    tenant: str | None = None
+    model: str | None = None
+    # Of admission: from `since`, and before `until`.
+    since: Moment | None = None
+    until: Moment | None = None
+    # Of booking, as on a statement.
+    month: str | None = None
+    internal: bool = False
+
+    def where(self) -> str:
+        tests = ["true" if self.internal else "NOT internal"]
+        if self.tenant is not None:
+            tests.append(f"lower(tenant) = lower(nfc_normalize({literal(self.tenant)}))")
+        if self.model is not None:
+            tests.append(f"model = {literal(self.model)}")
+        since, until = (None if t is None else to_utc(t) for t in (self.since, self.until))
+        if since and until and since >= until:
+            raise Invalid("The start must be before the end, which is itself left out.")
+        if since:
+            tests.append(f"day >= DATE '{since.date()}' AND admitted_at >= TIMESTAMP '{since}'")
+        if until:
+            tests.append(f"admitted_at < TIMESTAMP '{until}'")
+        if self.month is not None:
+            check_month(self.month)
+            tests.append(f"day >= '{self.month}-01' AND day < '{month_after(self.month)}-01'")
+        return " AND ".join(tests)
+
+
+def records_query(selection: Selection) -> str:
+    return f"SELECT * FROM usage WHERE {selection.where()}"
+
+
+def summary_query(selection: Selection, by: Sequence[str]) -> str:
+    groups = [GROUPS[name] for name in dict.fromkeys(by)]
+    sums = ("prompt_tokens", "cached_tokens", "completion_tokens", "cost_nano")
+    columns = [
+        *groups,
+        "count(*) AS requests",
+        *(f"coalesce(sum({name}), 0) AS {name}" for name in sums),
+        "money(coalesce(sum(usage.cost_nano), 0)) AS cost",
+    ]
+    return f"""SELECT {", ".join(columns)} FROM usage WHERE {selection.where()}
+               GROUP BY ALL ORDER BY ALL"""
