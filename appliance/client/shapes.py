@@ -26,7 +26,7 @@ from appliance.observe.screens.shapes import (
     TenantUse,
 )
 from appliance.observe.screens.traffic import Latency
-from appliance.observe.slo.views import History, Slo, SloReport
+from appliance.observe.slo.views import History, Percentiles, Slo, SloReport
 from appliance.registry.rollouts.orders import Abort, Move
 from appliance.registry.rollouts.verdicts import figure
 from appliance.registry.rollouts.views import RolloutView
@@ -49,6 +49,7 @@ __all__ = [
     "Latency",
     "Move",
     "OverviewSnapshot",
+    "Percentiles",
     "PoolChange",
     "PoolDetail",
     "PoolLine",

@@ -1,14 +1,16 @@
 """The GPUs as an operator sees them, from what the watch last stored."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from appliance.clock import DAY, SECOND, Micros, to_datetime
 from appliance.fleet.gpu_book import KnownGpu, load_known
 from appliance.fleet.gpu_facts import Reading
 from appliance.fleet.gpu_faults import lasting_faults, occupation, strains
+from appliance.fleet.gpu_health import Sample
 from appliance.fleet.gpu_standing import Record, Standing, load_records
 from appliance.fleet.gpu_tuning import GpuSettings
 from appliance.fleet.xids import xid_fault
@@ -32,6 +34,8 @@ class SourceView(Struct, frozen=True):
     at: datetime
     age_seconds: float
     stale: bool
+    # The fields of the reading that come from it.
+    gives: tuple[str, ...] = ()
 
 
 class XidView(Struct, frozen=True):
@@ -144,14 +148,20 @@ def _view(
         health=health,
         troubles=faults + warnings,
         reading=reading,
-        sources=[
-            SourceView(
-                s.source, to_datetime(s.at), round((now - s.at) / SECOND, 1), not s.is_fresh(now)
-            )
-            for s in samples
-        ],
+        sources=list(_sources(samples, now)),
         xids=[
             XidView(xid, xid_fault(xid).what, to_datetime(at))
             for xid, at in reversed(known.telemetry.last_xids)
         ],
     )
+
+
+def _sources(samples: list[Sample], now: Micros) -> Iterator[SourceView]:
+    """Each value comes from the first fresh source that has it."""
+    taken = {"lost"}
+    for sample in samples:
+        fresh, values = sample.is_fresh(now), structs.asdict(sample.reading)
+        gives = tuple(n for n, v in values.items() if fresh and v is not None and n not in taken)
+        taken.update(gives)
+        age = round((now - sample.at) / SECOND, 1)
+        yield SourceView(sample.source, to_datetime(sample.at), age, not fresh, gives)

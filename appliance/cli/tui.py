@@ -1,0 +1,37 @@
+"""`tokenbooth tui`."""
+
+import sys
+
+import click
+
+from appliance.cli.admin import with_connection
+from appliance.cli.common import Invocation
+from appliance.client import screens
+from appliance.client.connection import Connection
+from appliance.errors import Invalid
+
+
+@click.command()
+@with_connection
+def tui(invocation: Invocation, box: Connection) -> None:
+    """Open the operator's screen: health, pools, tenants, SLOs and GPUs. `?` lists its keys.
+
+    With --json it prints the overview's snapshot once instead.
+
+    \b
+    Example:
+      tokenbooth tui
+    """
+    if invocation.as_json:
+        invocation.show(screens.overview(box), str)
+        return
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise Invalid(
+            "The screen needs a terminal. Over SSH use `ssh -t`; in a script use `tokenbooth "
+            "status`, or add --json."
+        )
+    from tui.app import OperatorScreen
+
+    screen = OperatorScreen(box)
+    screen.run()
+    sys.exit(screen.return_code)

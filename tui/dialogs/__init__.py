@@ -1,0 +1,1 @@
+"""What opens over a screen. Each is imported when it is first opened."""
