@@ -24,6 +24,7 @@ class Load(NamedTuple):
     running: int
     waiting: int
     kv_use: float
+    preemptions: int
 
 
 class Findings(Struct, frozen=True, kw_only=True):
@@ -65,5 +66,10 @@ def write_findings(store: Store, findings: Findings) -> None:
         store.execute(
             "INSERT OR REPLACE INTO engine_load "
             f"SELECT id, ?, ?, ?, ? FROM engines WHERE id = ? AND {IS_LIVE}",
-            [*load, engine_id],
+            [load.seen_at, load.running, load.waiting, load.kv_use, engine_id],
+        )
+        store.execute(
+            "INSERT OR REPLACE INTO engine_preemptions "
+            "SELECT engine_id, ? FROM engine_load WHERE engine_id = ?",
+            [load.preemptions, engine_id],
         )

@@ -235,11 +235,9 @@ class Reconciler:
 
     def _loads(self) -> dict[int, Load]:
         return {
-            engine_id: Load(
-                engine.monitor.seen_at, metrics.running, metrics.waiting, metrics.kv_use
-            )
+            engine_id: Load(engine.monitor.seen_at, m.running, m.waiting, m.kv_use, m.preemptions)
             for engine_id, engine in self._engines.items()
-            if (metrics := engine.monitor.metrics)
+            if (m := engine.monitor.metrics)
         }
 
     def _own(self, engine: Engine) -> None:

@@ -122,12 +122,21 @@ def remove_webhook(store: Store, act: Act, name: str) -> Webhook:
 
 def new_message(kind: str, now: Micros, data: object) -> Message:
     body = {"type": kind, "timestamp": to_datetime(now), "data": data}
+    return message_of(body)
+
+
+def message_of(body: object) -> Message:
     return Message(f"msg_{secrets.token_hex(16)}", msgspec.json.encode(body).decode())
 
 
 def enqueue(store: Store, webhook_id: int, kind: str, now: Micros, data: object) -> None:
     """Call it in the transaction that notes the cause, so that it is queued exactly once."""
-    message = new_message(kind, now, data)
+    enqueue_message(store, webhook_id, kind, now, new_message(kind, now, data))
+
+
+def enqueue_message(
+    store: Store, webhook_id: int, kind: str, now: Micros, message: Message
+) -> None:
     times = {"created_at": now, "next_at": now}
     store.insert(
         "deliveries", id=message.id, webhook_id=webhook_id, type=kind, body=message.body, **times
@@ -135,9 +144,16 @@ def enqueue(store: Store, webhook_id: int, kind: str, now: Micros, data: object)
 
 
 def due_messages(store: Store, now: Micros, limit: int) -> list[tuple[Receiver, list[Message]]]:
-    """Oldest first. One that is due further ahead than any wait was queued by a wrong clock."""
-    sql = """SELECT * FROM deliveries WHERE webhook_id = ? AND state = 'pending'
-             AND next_at NOT BETWEEN ? AND ? ORDER BY rowid LIMIT ?"""
+    """Oldest first. One that is due further ahead than any wait was queued by a wrong clock.
+
+    Alerts keep their order, or a receiver could hear of an end before the beginning.
+    """
+    sql = """SELECT * FROM deliveries WHERE webhook_id = ?1 AND state = 'pending'
+             AND next_at NOT BETWEEN ?2 AND ?3
+             AND (type NOT LIKE 'alert.%' OR rowid < (
+                 SELECT coalesce(min(rowid), 1e18) FROM deliveries WHERE webhook_id = ?1
+                 AND state = 'pending' AND type LIKE 'alert.%' AND next_at BETWEEN ?2 AND ?3))
+             ORDER BY rowid LIMIT ?4"""
     return [
         (receiver, due)
         for receiver in store.rows(Receiver, "SELECT * FROM webhooks")

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 Urgency = Literal["page", "ticket"]
-Shape = Literal["plain", "slack", "alertmanager"]
+Shape = Literal["plain", "slack", "alertmanager", "heartbeat"]
 
 
 class Alert(Struct, frozen=True, kw_only=True):

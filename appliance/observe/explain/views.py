@@ -52,4 +52,5 @@ class Explanation(Struct, frozen=True, kw_only=True):
     causes: list[Finding]
     # In the runbook's order.
     steps: list[Step]
+    # Empty where none applies.
     runbook: str

@@ -140,6 +140,8 @@ class SloReport(Struct, frozen=True, kw_only=True):
     isolation_healthy: bool | None
     # In the period.
     gateway_down_seconds: int
+    # Where Prometheus can scrape this box.
+    metrics_url: str | None = None
 
 
 class Point(Struct, frozen=True, kw_only=True):
