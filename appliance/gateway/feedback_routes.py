@@ -13,7 +13,7 @@ from appliance.protocol.errors import api_error
 from appliance.registry.rollouts import scores
 
 
-class _Feedback(Struct, frozen=True, forbid_unknown_fields=True):
+class Feedback(Struct, frozen=True, forbid_unknown_fields=True):
     id: Annotated[str, Meta(max_length=100)]
     score: Annotated[float, Meta(ge=0, le=1)]
 
@@ -31,9 +31,9 @@ async def take_feedback(request: AnyRequest) -> Response[bytes]:
     return respond(request, {"data": data})
 
 
-def _parse(body: bytes) -> _Feedback:
+def _parse(body: bytes) -> Feedback:
     try:
-        return msgspec.json.decode(body, type=_Feedback)
+        return msgspec.json.decode(body, type=Feedback)
     except msgspec.ValidationError:
         message = "Send just 'id', an answer's id, and 'score', a number from 0 to 1."
         raise api_error("invalid_value", message) from None

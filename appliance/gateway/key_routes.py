@@ -25,7 +25,7 @@ from appliance.tenants.keys import KeyTerms, Scope
 _MOST_BODY_BYTES = 4096
 
 
-class _NewKey(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class NewKey(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str | None = None
     scopes: tuple[Scope, ...] = ("inference",)
     models: tuple[str, ...] | None = None
@@ -95,7 +95,7 @@ async def small_body(request: AnyRequest) -> bytes:
 
 def _terms(body: bytes) -> KeyTerms:
     try:
-        fields = msgspec.structs.asdict(msgspec.json.decode(body or b"{}", type=_NewKey))
+        fields = msgspec.structs.asdict(msgspec.json.decode(body or b"{}", type=NewKey))
         limit, limit_nano = fields.pop("limit"), fields.pop("limit_nano")
         if limit is not None and limit_nano is not None:
             raise Invalid("Give limit or limit_nano, not both.")

@@ -16,6 +16,7 @@ from appliance.gateway.request_ids import new_request_id
 from appliance.gateway.worker import Worker
 from appliance.gateway.wrong_paths import why_not_found
 from appliance.protocol.errors import INTERNAL_ERROR, ApiError, Fault
+from appliance.protocol.messages.answer import error_body as anthropic_error
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,9 @@ def respond_to_error(request: AnyRequest, error: Exception) -> Response[bytes]:
     headers = fault.headers()
     if isinstance(error, MethodNotAllowedException):
         headers += [(k.lower().encode(), v.encode()) for k, v in (error.headers or {}).items()]
-    return _response(request, request_id, fault.status, fault.body(request_id), headers)
+    is_anthropic = request.scope["path"].endswith(("/messages", "/messages/count_tokens"))
+    body = anthropic_error(fault, request_id) if is_anthropic else fault.body(request_id)
+    return _response(request, request_id, fault.status, body, headers)
 
 
 def _exists(request: AnyRequest, path: str) -> bool:

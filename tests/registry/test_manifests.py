@@ -104,7 +104,7 @@ def test_a_folder_in_a_manifest_is_relative_to_the_manifest(home):
         ("4096", "4096\n[profile.lora]\nmax_rnak = 8", "line 11: .* Did you mean 'max_rank'"),
         ("4096", '4096\n[files]\n"config.json" = "abc"', "line 10: .* 64 hex"),
         ("4096", f'4096\n[files]\n"../up" = "{"a" * 64}"', "line 10: .* not a plain file name"),
-        ("[source]", 'task = "embedding"\n[source]', "no /v1/embeddings"),
+        ("[source]", 'task = "embedding"\ncapabilities = ["schemas"]\n[source]', "cannot have"),
         ("4096", "4096\ntensor_parallel = 2", "span 2 GPUs, and none was found"),
     ],
 )

@@ -40,7 +40,7 @@ export async function showUsage(session, currency) {
 
 function draw(name, measure, days, models, rows) {
   const byDay = days.map((date) => rows.filter((row) => row.day === date && measure.of(row)));
-  const top = roundedUp(Math.max(...byDay.map((own) => sum(own, measure.of))));
+  const top = roundedUp(Math.max(2, ...byDay.map((own) => sum(own, measure.of))));
   const bars = byDay.map((own, at) => {
     own.sort((one, other) => models.indexOf(one.model) - models.indexOf(other.model));
     const bar = element("div", "day", ...own.map((row) => {
@@ -61,8 +61,7 @@ function draw(name, measure, days, models, rows) {
   );
 }
 
-/** To a round number whose half is round too. */
 function roundedUp(most) {
-  const unit = 10 ** Math.floor(Math.log10(Math.max(most, 2)));
-  return [2, 4, 6, 8, 10].map((times) => times * unit).find((top) => top >= most);
+  const unit = 10 ** Math.floor(Math.log10(most));
+  return [1, 2, 3, 4, 6, 8, 10].map((times) => times * unit).find((top) => top >= most);
 }
