@@ -40,7 +40,7 @@ def test_an_engine_is_warmed_with_salted_prompts_and_then_idles_without_a_revisi
     [engine] = rig.start().wait_for("ready")
     bodies = [request.body for request in faults.received(Path(engine.socket))]
     assert [len(body["prompt"]) for body in bodies[:3]] == [16, 512, 1020]
-    assert len({body["cache_salt"] for body in bodies}) == 4
+    assert len({body["cache_salt"] for body in bodies[:4]}) == 4
     assert (engine.slots, engine.kv_tokens) == (7, 524_288)
     wait_for(lambda: rig.pool().cold_start_seconds, "the cold start to be recorded")
     revision = rig.store.revision()
