@@ -3,6 +3,11 @@
 import json
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+# So narrow that even the trial model fills it in well.
+ONE_CITY = CITY | {
+    "properties": {"city": {"type": "string", "enum": ["Oslo"]}},
+    "additionalProperties": False,
+}
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 )

@@ -1,6 +1,8 @@
 """Checks answers against OpenAI's published spec."""
 
+import base64
 import json
+from array import array
 from functools import cache
 
 from jsonschema import Draft202012Validator
@@ -53,7 +55,16 @@ def assert_valid_answer(path, answer):
         "/v1/responses": "Response",
         "/v1/models": "ListModelsResponse",
     }
+    if path == "/v1/embeddings":
+        answer = answer | {"data": [_as_floats(entry) for entry in answer["data"]]}
     assert_valid(names[path], answer)
+
+
+def _as_floats(entry):
+    """The spec offers base64 in a request, and has no schema for it in an answer."""
+    if not isinstance(entry["embedding"], str):
+        return entry
+    return entry | {"embedding": [*array("f", base64.b64decode(entry["embedding"], validate=True))]}
 
 
 def assert_valid_events(path, events):
@@ -67,5 +78,7 @@ def assert_valid_events(path, events):
         else:
             # The spec has one schema for both modes, which forgets that a stream's chunks have
             # a null `finish_reason`, as OpenAI's own do.
-            choices = [c | {"finish_reason": c["finish_reason"] or "stop"} for c in event["choices"]]
+            choices = [
+                c | {"finish_reason": c["finish_reason"] or "stop"} for c in event["choices"]
+            ]
             assert_valid("CreateCompletionResponse", event | {"choices": choices})

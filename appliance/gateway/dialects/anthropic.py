@@ -34,9 +34,8 @@ class MessagesDialect(TranslatedDialect):
         targets = resolve(self._catalog.offer, intake.holder, asked.model).targets
         reasons = all("reasoning" in target.version.manifest.capabilities for target in targets)
         request = await intake.work(
-            lambda: self._as_chat(asked.chat_body(model_reasons=reasons), FIELD_NAMES)
+            lambda: self._as_chat(asked.chat_body(model_reasons=reasons), asked, FIELD_NAMES)
         )
-        request.end_user, request.dropped = asked.end_user, asked.dropped
         self._stream, self._shows_thinking = request.stream, asked.shows_thinking
         return request
 

@@ -99,8 +99,7 @@ class ResponsesDialect(TranslatedDialect):
 
     def _translate(self, asked: ResponsesRequest, recalled: Recalled, padded: bool) -> Request:
         steps = history(asked, recalled)
-        request = self._as_chat(asked.chat_body(steps), FIELD_NAMES)
-        request.end_user, request.dropped = asked.end_user, asked.dropped
+        request = self._as_chat(asked.chat_body(steps), asked, FIELD_NAMES)
         if asked.store and self._scope is not None:
             self._to_remember = chained(self._scope, encoded(steps))
         encode = msgspec.json.encode

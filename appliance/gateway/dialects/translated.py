@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Protocol
 
 import msgspec
 from litestar import asgi
@@ -13,21 +14,29 @@ from appliance.gateway.reply import Reply
 from appliance.gateway.responses import WRONG_METHOD
 from appliance.gateway.worker import Worker
 from appliance.protocol.errors import INTERNAL_ERROR, ApiError
-from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.field_policy import MAX_FIELDS, Endpoint
 from appliance.protocol.requests import Request, parse_request
 from appliance.protocol.translation.reading import Json
 
 log = logging.getLogger(__name__)
 
 
+class Asked(Protocol):
+    end_user: bytes | None
+    dropped: list[str]
+
+
 class TranslatedDialect(Dialect):
     # Its own words for the fields of a chat. Empty until then, while a fault has them already.
     _field_names: Mapping[str, str] = {}
 
-    def _as_chat(self, body: Json, field_names: Mapping[str, str]) -> Request:
+    def _as_chat(self, body: Json, asked: Asked, field_names: Mapping[str, str]) -> Request:
         """Through the same checks as any chat, so that an engine gets nothing that they refuse."""
         self._field_names = field_names
-        return parse_request(Endpoint.CHAT, msgspec.json.encode(body))
+        request = parse_request(Endpoint.CHAT, msgspec.json.encode(body))
+        request.end_user = asked.end_user
+        request.dropped = [*dict.fromkeys(asked.dropped)][:MAX_FIELDS]
+        return request
 
 
 def route(

@@ -95,13 +95,13 @@ _TYPES = {
     "metadata": _Metadata,
 }
 _OWN_DATA = OWN_DATA | {"input", "input_examples"}
-_TO_ANSWER = FieldReader(_TYPES, ("model", "messages", "max_tokens"), _IGNORED, _OWN_DATA)
-_TO_COUNT = FieldReader(_TYPES, ("model", "messages"), _IGNORED, _OWN_DATA)
+TO_ANSWER = FieldReader(_TYPES, ("model", "messages", "max_tokens"), _IGNORED, _OWN_DATA)
+TO_COUNT = FieldReader(_TYPES, ("model", "messages"), _IGNORED, _OWN_DATA)
 
 
 class MessagesRequest:
     def __init__(self, body: bytes, rules: FieldRules, *, only_counted: bool = False) -> None:
-        fields = (_TO_COUNT if only_counted else _TO_ANSWER).read(body, rules)
+        fields = (TO_COUNT if only_counted else TO_ANSWER).read(body, rules)
         sent = self._sent = fields.typed
         self._only_counted = only_counted
         self._thinking: _Thinking = sent.get("thinking", _Thinking("disabled"))

@@ -70,7 +70,7 @@ class _Reasoning(Struct):
 _PASSED = SAMPLING | {
     name: CHAT_TYPES[name] for name in ("parallel_tool_calls", "top_logprobs", "stop", "logit_bias")
 }
-_READER = FieldReader(
+READER = FieldReader(
     {
         **_PASSED,
         "input": str | Annotated[list[Json], Meta(max_length=field_policy.MAX_ITEMS["messages"])],
@@ -96,7 +96,7 @@ _READER = FieldReader(
 
 class ResponsesRequest:
     def __init__(self, body: bytes, rules: FieldRules) -> None:
-        fields = _READER.read(body, rules)
+        fields = READER.read(body, rules)
         sent = self._sent = fields.typed
         _refuse_what_is_never_stored(sent)
         self._text: _TextOptions = sent.get("text", _TextOptions())
@@ -135,12 +135,12 @@ class ResponsesRequest:
         }
 
     def settings(self) -> Json:
-        """What a response repeats of its request."""
-        sent, choice = self._sent, self._sent.get("tool_choice", "auto")
+        """What a response repeats of its request. Call it after `chat_body`."""
+        sent = self._sent
         return {
             "instructions": sent.get("instructions"),
             "tools": self.tools.listed,
-            "tool_choice": choice,
+            "tool_choice": self.tools.listed_choice,
             "parallel_tool_calls": sent.get("parallel_tool_calls", True),
             "text": {"format": self._text.format or {"type": "text"}},
             "reasoning": {"effort": self._reasoning.effort, "summary": None},

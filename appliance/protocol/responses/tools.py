@@ -6,11 +6,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from appliance.protocol.errors import api_error, quoted
+from appliance.protocol.field_policy import MAX_ITEMS
 from appliance.protocol.shapes import Name
 from appliance.protocol.translation.history import Call
 from appliance.protocol.translation.reading import Json, forced_hosted_tool, read_as, type_of
 
 _OWN_KINDS = ("function", "custom")
+_MOST_TOOLS = MAX_ITEMS["tools"]
 _FREE_TEXT = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -42,13 +44,14 @@ class _Namespace(Struct):
     description: str = ""
 
 
-class _Named(Struct):
+class _Named(Struct, omit_defaults=True):
+    type: str
     name: Name
     namespace: str | None = None
 
 
 class _Allowed(Struct):
-    tools: list[Json]
+    tools: Annotated[list[Json], Meta(max_length=_MOST_TOOLS)]
     mode: Literal["auto", "required"] = "auto"
 
 
@@ -76,6 +79,7 @@ def custom_input(arguments: str) -> str:
 class Toolbox:
     def __init__(self, dropped: list[str]) -> None:
         self._dropped = dropped
+        self._count = 0
         self._hosted = False
         # Namespaces whose description has been given, with their first tool.
         self._introduced: set[str] = set()
@@ -85,6 +89,7 @@ class Toolbox:
         self.offered: dict[str, Offered] = {}
         # For the response to repeat.
         self.listed: list[object] = []
+        self.listed_choice: object = "auto"
 
     def add(self, tools: list[Json], where: str) -> None:
         for place, tool in enumerate(tools):
@@ -98,23 +103,29 @@ class Toolbox:
     def chat_fields(self, choice: str | Json | None) -> Json:
         shown = self._functions
         chosen: object = choice
+        self.listed_choice = choice or "auto"
         if isinstance(choice, dict) and type_of(choice, "tool_choice") == "allowed_tools":
             allowed = read_as(_Allowed, choice, "tool_choice")
-            own = [tool for tool in allowed.tools if tool.get("type") in _OWN_KINDS]
+            own = [
+                read_as(_Named, tool, "tool_choice")
+                for tool in allowed.tools
+                if tool.get("type") in _OWN_KINDS
+            ]
             names = {self._chosen(tool) for tool in own}
             shown = {name: function for name, function in shown.items() if name in names}
             chosen = allowed.mode
+            self.listed_choice = {"type": "allowed_tools", "mode": allowed.mode, "tools": own}
         elif isinstance(choice, dict):
             if choice["type"] not in _OWN_KINDS:
                 raise forced_hosted_tool()
-            chosen = {"type": "function", "function": {"name": self._chosen(choice)}}
+            named = self.listed_choice = read_as(_Named, choice, "tool_choice")
+            chosen = {"type": "function", "function": {"name": self._chosen(named)}}
         if chosen == "required" and self._hosted and not shown:
             raise forced_hosted_tool()
         tools = [{"type": "function", "function": function} for function in shown.values()]
         return {"tools": tools, "tool_choice": chosen}
 
-    def _chosen(self, sent: Json) -> str:
-        named = read_as(_Named, sent, "tool_choice")
+    def _chosen(self, named: _Named) -> str:
         if shown := self._shown_names.get((named.namespace, named.name)):
             return shown
         alike = [name for name, tool in self.offered.items() if tool.name == named.name]
@@ -124,6 +135,10 @@ class Toolbox:
         raise api_error("invalid_value", message, "tool_choice")
 
     def _add(self, tool: Json, where: str, space: _Namespace | None) -> object:
+        self._count += 1
+        if self._count > _MOST_TOOLS:
+            message = f"The request has over {_MOST_TOOLS} tools in all. Send fewer."
+            raise api_error("invalid_value", message, "tools")
         kind = type_of(tool, where, "function")
         if kind == "function":
             function = read_as(_Function, tool, where)
