@@ -46,7 +46,7 @@ def gather(box: Connection, order: Order, tell: Callable[[str], None]) -> report
         for each in health.engines
     ]
     tell("Searching for the markers")
-    no_content = check_no_content(box.home, run, fleet.status(box), knocks, _metrics(box))
+    no_content = check_no_content(box.home, run, fleet.status(box), knocks)
     tell("Verifying the ledger")
     ledger, slos = _ledger(box), slo.report(box)
     return report.Report(
@@ -169,10 +169,6 @@ def _ledger(box: Connection) -> report.Ledger:
     if not books.verify_ledger(box).balanced:
         return report.Ledger(outcome="failed", summary="The books do not balance.")
     return report.Ledger(outcome="passed", summary="Every account agrees with its entries.")
-
-
-def _metrics(box: Connection) -> str | None:
-    return None
 
 
 def _software() -> report.Software:

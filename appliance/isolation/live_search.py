@@ -18,6 +18,7 @@ from appliance.isolation.report import NoContent
 from appliance.isolation.runs import Run
 from appliance.isolation.timing import Outcome
 from appliance.isolation.traces import Search, Trace
+from appliance.observe.telemetry.address import metrics_url
 from appliance.store.database import Store
 from appliance.tenants.salts import cache_salt, read_master_secret
 
@@ -39,20 +40,14 @@ def knock_with_a_wrong_key(url: str | None, run: Run) -> dict[str, int]:
     return {}
 
 
-def check_no_content(
-    home: Home, run: Run, status: BoxStatus, knocks: dict[str, int], metrics: str | None
-) -> NoContent:
-    """`metrics` is the controller's scrape, or None where it gave none."""
+def check_no_content(home: Home, run: Run, status: BoxStatus, knocks: dict[str, int]) -> NoContent:
     gaps: list[str] = []
     search, sought = _what_to_seek(home, run, gaps)
-    searched = [_search_home(search, home)]
-    searched.append(f"the arguments of {search.processes(home.root)} processes")
-    searched.append(f"the metrics of {_search_engines(search, status, gaps)} engines")
-    if metrics is None:
-        gaps.append("The box's own metrics could not be read.")
-    else:
-        search.text("the box's metrics", metrics)
-        searched.append("the box's own metrics")
+    searched = [
+        _search_home(search, home),
+        f"the arguments of {search.processes(home.root)} processes",
+        *_search_metrics(search, home, status, gaps),
+    ]
     if journal := _journal(run):
         search.text("the journal", journal)
         searched.append("the services' journal")
@@ -109,19 +104,23 @@ def _search_home(search: Search, home: Home) -> str:
     return f"the home folder, with the store, logs and usage records ({size})"
 
 
-def _search_engines(search: Search, status: BoxStatus, gaps: list[str]) -> int:
-    count = 0
-    for engine in status.engines:
-        if engine.state == "ready" and engine.socket:
-            try:
-                with _client(engine.socket) as http:
-                    scrape = http.get("http://engine/metrics").raise_for_status().content
-            except httpx.HTTPError:
-                gaps.append(f"The metrics of engine {engine.id} could not be read.")
-            else:
-                search.text(f"the metrics of engine {engine.id}", scrape)
-                count += 1
-    return count
+def _search_metrics(search: Search, home: Home, status: BoxStatus, gaps: list[str]) -> list[str]:
+    sources: list[tuple[str, str, str | None]] = [
+        (f"the metrics of engine {engine.id}", "http://engine/metrics", engine.socket)
+        for engine in status.engines
+        if engine.state == "ready" and engine.socket
+    ]
+    if url := metrics_url(home):
+        sources.append(("the metrics of the box", url, None))
+    searched = []
+    for name, url, socket in sources:
+        try:
+            with _client(socket) as http:
+                search.text(name, http.get(url).raise_for_status().content)
+            searched.append(name)
+        except httpx.HTTPError:
+            gaps.append(f"{name.capitalize()} could not be read.")
+    return searched
 
 
 def _journal(run: Run) -> bytes:
