@@ -1,5 +1,8 @@
 """The palette. Colour only ever repeats what a sign or a word says."""
 
+from functools import cache
+
+from textual.color import Color
 from textual.theme import Theme
 
 BACKGROUND = "#11151c"
@@ -26,3 +29,8 @@ THEME = Theme(
     warning=WARN,
     error=BAD,
 )
+
+
+@cache
+def shaded(colour: str, strength: float) -> str:
+    return Color.parse(BACKGROUND).blend(Color.parse(colour), strength).hex

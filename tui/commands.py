@@ -37,11 +37,14 @@ class Page:
 
 @dataclass(frozen=True)
 class Form:
-    """Nothing is sent until it is confirmed. `submit` runs in a thread, and says what it did."""
+    """Nothing is sent until it is confirmed.
+
+    `submit` runs in a thread. It says what it did, or gives what is to open next.
+    """
 
     title: str
     consequence: str
-    submit: Callable[[Connection, Answers], str | Page]
+    submit: Callable[[Connection, Answers], "str | Page | Form"]
     fields: Sequence[Field] = ()
 
 

@@ -41,9 +41,10 @@ class Concern:
 
 def find_concerns(pulse: Pulse, alerts: Sequence[Alert] | None) -> list[Concern]:
     """The most urgent first. `alerts` is None when they could not be read."""
+    by_index = {f"gpu {trouble.gpu}": trouble.subject for trouble in pulse.troubles if trouble.gpu}
     firing = [
-        Concern(alert.urgency == "page", alert.subject, alert.summary, alert.pool, alert)
-        for alert in alerts or ()
+        Concern(a.urgency == "page", by_index.get(a.subject, a.subject), a.summary, a.pool, a)
+        for a in alerts or ()
     ]
     present = [
         Concern(trouble.grave, trouble.subject, trouble.text, trouble.pool)

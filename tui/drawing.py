@@ -1,17 +1,19 @@
 """Bars, charts and lists of facts, as lines of text."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from rich.console import Console
 from rich.text import Text
 
 from tui import words
-from tui.colours import ACCENT, BAD, DIM, FAINT, WARN
+from tui.colours import ACCENT, BAD, DIM, FAINT, WARN, shaded
 
 Series = Sequence[float | None]
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
-_AXIS_WIDTH = 7
+_AXIS_WIDTH = 8
 _WRAPPER = Console(width=200, color_system=None)
 
 
@@ -93,11 +95,16 @@ def chart(
     for row in reversed(range(rows)):
         mark = label(top) if row == rows - 1 and top else "0" if row == 0 else ""
         line = words.styled(f"{mark:>{_AXIS_WIDTH - 1}} ", DIM)
+        cells = []
         for value, level in zip(values, eighths, strict=True):
             if value:
-                line.append(_EIGHTHS[min(8, max(0, level - row * 8))], colour(value))
+                block = _EIGHTHS[min(8, max(0, level - row * 8))]
+                cells.append((block, shaded(colour(value), 0.55 + 0.45 * (row + 1) / rows)))
             else:
-                line.append(" " if row else "·" if value is None else "_", FAINT)
+                cells.append((" " if row else "·" if value is None else "_", FAINT))
+        # One span for each run of a colour: a span a cell costs many times as much to draw.
+        for style, run in groupby(cells, key=itemgetter(1)):
+            line.append("".join(block for block, _ in run), style)
         lines.append(line)
     if rows < height:
         began = words.styled(f"{'':{_AXIS_WIDTH}}{words.span(len(shown) * step_seconds)} ago", DIM)

@@ -51,8 +51,8 @@ def share(value: float | None, otherwise: str = UNKNOWN) -> str:
 
 
 def money(nano: int) -> str:
-    """To the cent; and what is less than that to four places, so that it is never shown as 0."""
-    if 0 < abs(nano) < _NANO // 100:
+    """To the cent, and small amounts more finely: something is never shown as 0."""
+    if 0 < abs(nano) < _NANO // 10:
         return f"{nano / _NANO:.4f}" if abs(nano) >= _NANO // 10_000 else "<0.0001"
     return f"{nano / _NANO:,.2f}"
 

@@ -4,6 +4,7 @@ from appliance.billing.credit import TopUp
 from appliance.billing.money import format_amount, parse_amount
 from appliance.billing.running import RunningRequest
 from appliance.errors import Forbidden, Invalid, TokenboothError
+from appliance.fleet.gpu_facts import Reading
 from appliance.fleet.gpu_views import GpuList, GpuView
 from appliance.fleet.overview import EngineView, PoolView
 from appliance.fleet.pool_orders import PoolChange, Restart
@@ -56,6 +57,7 @@ __all__ = [
     "PoolView",
     "PoolsSnapshot",
     "Pulse",
+    "Reading",
     "Restart",
     "Resume",
     "RolloutView",

@@ -77,7 +77,7 @@ def picture(strips):
         f'<rect width="{width}" height="{height}" rx="8" fill="{colours.BACKGROUND}"/>',
         *backs,
         *(
-            f'<path fill="{ink}" shape-rendering="crispEdges" d="{"".join(outlines)}"/>'
+            f'<path fill="{ink}" d="{"".join(outlines)}"/>'
             for ink, outlines in shapes.items()
         ),
         *texts,

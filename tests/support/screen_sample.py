@@ -143,7 +143,7 @@ ALERTS = [
         runbook=runbook, fired_at=ago(seconds), resolved_at=None, silenced_until=None,
     )
     for number, name, subject, pool, urgency, summary, runbook, seconds in [
-        (7, "gpu_fault", "gpu 3", None, "page", f"{XID}.", "gpu-fault", 45),
+        (7, "gpu_fault", "gpu GPU-3", None, "page", f"{XID}.", "gpu-fault", 45),
         (6, "first_token_burn", f"pool {BIG}, tier shared", BIG, "ticket", "First tokens burn the budget at 3.4×.", "slo-breach", 1500),
     ]
 ]  # fmt: skip
@@ -216,7 +216,7 @@ class SampleBox(Connection):
         self.gateway_lagging = False
         self.role, self.mode, self.now = role, "gpu", NOW
         self.tenants, self.alerts, self.events = list(TENANTS), list(ALERTS), list(EVENTS)
-        self.troubles = [Trouble(grave=True, subject="gpu 3", text=XID)]
+        self.troubles = [Trouble(grave=True, subject="gpu 3", text=XID, gpu="GPU-3")]
         self.gpus = [gpu(index) for index in range(8)]
         self.pools = [
             pool_line(BIG, 2, 5, 4, 9, 0.61, 7900),

@@ -72,7 +72,7 @@ def silence(concern: Concern) -> Form | None:
         return f"Silenced until {alerts.silence(box, terms).ends_at:%b %d %H:%M} UTC."
 
     return Form(
-        f"Silence {alert.name} of {alert.subject}",
+        f"Silence {alert.name} of {concern.subject}",
         "Nobody is told of it meanwhile. It stays on this screen for as long as it fires.",
         submit,
         [Field("span", "For", "1h"), Field("reason", "Reason", hint="optional")],

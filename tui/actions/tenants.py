@@ -20,18 +20,16 @@ from tui.commands import Answers, Field, Form
 
 
 def top_up(tenant: TenantLine, currency: str) -> Form | None:
-    # So that confirming again after a lost answer does not credit twice.
-    own_reference = f"screen-{uuid.uuid4()}"
-
-    def submit(box: Connection, answers: Answers) -> str:
+    def check(_: Connection, answers: Answers) -> Form:
         order = TopUp(
             amount_nano=parse_amount(answers["amount"]),
             funding="paid" if _is_yes(answers["paid"]) else "promotional",
-            reference=answers["reference"] or own_reference,
+            # Always one, so that confirming again after a lost answer does not credit twice.
+            reference=answers["reference"] or f"screen-{uuid.uuid4()}",
         )
-        receipt = credit.top_up(box, tenant.name, order)
-        done = "had been credited with" if receipt.repeated else "is credited with"
-        return f"{tenant.name} {done} {format_amount(order.amount_nano)} {currency}."
+        if order.amount_nano <= 0:
+            raise Invalid("A top-up is more than 0. `tokenbooth credit adjust` takes credit away.")
+        return _credit(tenant.name, order, currency)
 
     if tenant.state == "closed":
         return None
@@ -40,13 +38,24 @@ def top_up(tenant: TenantLine, currency: str) -> Form | None:
         f"Top up {tenant.name}",
         f"Its balance is {words.money(tenant.balance_nano)} {currency}."
         + owed * bool(tenant.arrears_nano),
-        submit,
+        check,
         [
             Field("amount", f"Amount, {currency}", hint="such as 50.00"),
             Field("paid", "Paid for", "yes", "no: promotional"),
             Field("reference", "Reference", hint="optional: the payment's"),
         ],
     )
+
+
+def _credit(tenant: str, order: TopUp, currency: str) -> Form:
+    """The amount is read back before it is sent, since a slip of a digit is costly."""
+    amount = f"{format_amount(order.amount_nano)} {currency}"
+
+    def submit(box: Connection, _: Answers) -> str:
+        repeated = credit.top_up(box, tenant, order).repeated
+        return f"{tenant} {'had already been' if repeated else 'is'} credited with {amount}."
+
+    return Form(f"Top up {tenant}", f"Add {amount} of {order.funding} credit to {tenant}?", submit)
 
 
 def suspend(tenant: TenantLine) -> Form | None:
@@ -57,8 +66,8 @@ def suspend(tenant: TenantLine) -> Form | None:
     if tenant.state != "active":
         return None
     consequence = (
-        f"Its new requests are refused until it is resumed. The {tenant.streams:,} that are "
-        "open finish, unless they are cut."
+        "Its new requests are refused until it is resumed. Those that are open "
+        f"({tenant.streams:,}) finish, unless they are cut."
     )
     return Form(f"Suspend {tenant.name}", consequence, submit, [Field("cut", "Cut them", "no")])
 

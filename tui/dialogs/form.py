@@ -16,7 +16,7 @@ from tui.commands import Form, Page
 from tui.feed import off_loop
 
 
-class FormDialog(ModalScreen[str | Page | None]):
+class FormDialog(ModalScreen[str | Page | Form | None]):
     AUTO_FOCUS = "Input, #confirm"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "cancel"),

@@ -39,7 +39,9 @@ class Pane(Container, Generic[Shown]):
 
     def panels(self) -> list[Panel]:
         """In the order of the Tab key. The first has the focus at first."""
-        return [p for p in self.query(Panel) if self.is_roomy or not p.has_class("extra")]
+        panels = {panel.id: panel for panel in self.query(Panel)}
+        sharing = [panels.pop(name) for name in self.SHARING]
+        return [*panels.values(), *sharing]
 
     def point_at(self, concern: Concern) -> None:
         """Puts the cursor on what a concern is about."""

@@ -1,19 +1,20 @@
 """Each GPU's health and readings, with their source and age."""
 
 from datetime import datetime
+from functools import partial
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Container
 
 from appliance.client import screens
-from appliance.client.shapes import GpusSnapshot, GpuView
+from appliance.client.shapes import GpusSnapshot, GpuView, Reading
 from tui import words
 from tui.actions import gpus
 from tui.colours import BAD, DIM, WARN
 from tui.commands import Command, upon
 from tui.concerns import Concern
-from tui.drawing import bar, facts, side_by_side, wrapped
+from tui.drawing import Series, bar, chart, facts, side_by_side, wrapped
 from tui.feed import Frame, Wish
 from tui.panes.base import Pane
 from tui.widgets.gpu_map import health, memory, standing, why_none
@@ -23,26 +24,30 @@ from tui.widgets.table import Column, Table
 
 # It shows as warm this far below the temperature at which it slows down.
 _WARM_CELSIUS = 5
+_STEP_SECONDS, _STEPS = 5, 180
 
 
 class Gpus(Pane[GpusSnapshot]):
-    SHARING = ("reading", "events")
+    SHARING = ("reading", "events", "trend")
 
     def __init__(self) -> None:
         super().__init__()
         self._gpus = Table("GPUs", "gpus", _COLUMNS, lambda gpu: gpu.uuid, empty="")
         self._reading = Panel("Readings", "reading")
         self._events = Panel("Events", "events")
+        self._trend = Panel("Trend", "trend")
+        # The box keeps only the last readings, so these are what this screen has seen, by step.
+        self._seen: dict[int, dict[str, Reading]] = {}
 
     def compose(self) -> ComposeResult:
         yield self._gpus
-        yield Container(self._reading, self._events, id="details")
+        yield Container(self._trend, self._reading, self._events, id="details")
 
     def wish(self) -> Wish[GpusSnapshot]:
         return Wish(screens.gpus)
 
     def point_at(self, concern: Concern) -> None:
-        self._gpus.select(lambda gpu: gpu.label.lower() == concern.subject)
+        self._gpus.select(lambda gpu: concern.subject in (f"gpu {gpu.index}", f"gpu {gpu.uuid}"))
 
     def commands(self) -> list[Command]:
         def gpu() -> GpuView | None:
@@ -65,6 +70,28 @@ class Gpus(Pane[GpusSnapshot]):
         self._reading.describe(f"{gpu.label} · {_sources(gpu).plain}" if gpu else "")
         self._reading.show(lambda width, _: _reading_lines(gpu, now, width) if gpu else [])
         self._events.show(lambda width, _: event_lines(frame.snapshot.events, now, width))
+        step = int(now.timestamp()) // _STEP_SECONDS
+        steps = range(step - _STEPS + 1, step + 1)
+        self._seen = {number: seen for number, seen in self._seen.items() if number in steps}
+        self._seen[step] = {each.uuid: each.reading for each in box.gpus}
+        readings = [self._seen.get(n, {}).get(gpu.uuid, Reading()) for n in steps if gpu]
+        self._trend.describe(f"{gpu.label}, while this screen is open" if gpu else "")
+        self._trend.show(partial(_trend_lines, readings))
+
+
+def _trend_lines(readings: list[Reading], width: int, height: int) -> list[Text]:
+    if not readings:
+        return []
+    half, last = (width - 3) // 2, readings[-1]
+
+    def plot(name: str, series: Series, unit: str, top: float | None) -> list[Text]:
+        label = f"{{:.0f}} {unit}".format
+        lines = chart(series, _STEP_SECONDS, (half, height - 1), label, least_top=top or 0)
+        return [words.styled(name, "bold"), *lines]
+
+    power = plot("Power", [r.watts for r in readings], "W", last.limit_watts)
+    heat = plot("Temperature", [r.celsius for r in readings], "°C", last.slowdown_celsius)
+    return side_by_side([power, heat], half, gap=3)
 
 
 def _temperature(gpu: GpuView) -> Text:

@@ -18,7 +18,7 @@ from tui.widgets.gpu_map import gpu_map
 from tui.widgets.lists import concern_table, event_lines, pool_table
 from tui.widgets.panel import Panel
 
-_WIDE = 50
+_WIDE = 42
 
 
 class Overview(Pane[OverviewSnapshot]):
@@ -65,7 +65,11 @@ class Overview(Pane[OverviewSnapshot]):
         self._pools.update(box.pools)
         self._alerts.styles.height = min(6 if roomy else 2, len(frame.concerns)) + 3
         self._alerts.update(frame.concerns)
-        self._events.show(lambda _width, _height: event_lines(box.events, box.pulse.at))
+        self._events.show(
+            lambda width, _: event_lines(
+                box.events, box.pulse.at, width, wrap=self._events.has_focus
+            )
+        )
 
 
 def _tenant_lines(tenants: list[TenantUse], width: int) -> list[Text]:
@@ -77,7 +81,8 @@ def _tenant_lines(tenants: list[TenantUse], width: int) -> list[Text]:
     for tenant in tenants:
         figures = Text(f"{words.count(tenant.tokens):>5}{words.money(tenant.today_nano):>8}")
         if wide:
-            figures = bar(tenant.tokens / most, 12, ACCENT) + f"{tenant.streams:>5}   " + figures
+            use = bar(tenant.tokens / most, min(16, width - 36), ACCENT)
+            figures = use + f"{tenant.streams:>5}   " + figures
         lines.append(apart(words.styled(tenant.name), figures, width))
     return lines
 
@@ -96,7 +101,7 @@ def _burn_lines(report: SloReport | None, width: int) -> list[Text]:
     for slo in slos:
         name = burn.state(slo)[:2] + burn.SLIS[slo.sli].ljust(12 * wide)
         if wide:
-            name += words.styled(f" {slo.pool} {slo.tier}", DIM)
+            name += words.styled(f" {slo.pool}" + f" {slo.tier}" * (slo.tier != "shared"), DIM)
         figures = [*(burn.rate_text(burn.rate(slo, w)) for w in windows), burn.budget_text(slo)]
         figured = Text().join(fit(figure, 6, right=True) for figure in figures)
         lines.append(apart(name, figured[1:], width))

@@ -83,7 +83,10 @@ class Pools(Pane[PoolsSnapshot]):
         pool, detail = self._pool(), self._detail()
         for panel in (self._engines, self._latency, self._scaler, self._rollout):
             panel.describe(pool.name if pool else "")
-        self._engines.update(detail.engines if detail else None if pool else [])
+        if detail:
+            self._engines.update(sorted(detail.engines, key=lambda e: e.engine.state == "ready"))
+        else:
+            self._engines.update(None if pool else [])
         if not (pool and detail):
             for panel in (self._latency, self._scaler, self._rollout):
                 panel.say("…" if pool else "")
@@ -165,7 +168,12 @@ def _latency_lines(detail: PoolDetail, width: int, height: int) -> list[Text]:
             ("p50 ", DIM), words.latency(median), (" p99 ", DIM), words.latency(p99)
         )
         lines = chart(series.p99, detail.step_seconds, (half, height - 1), words.latency)
-        return [apart(words.styled(name, "bold"), latest, half), *lines]
+        return [
+            apart(
+                words.styled(name, "bold") + words.styled(" (p99)" * (half > 45), DIM), latest, half
+            ),
+            *lines,
+        ]
 
     plots = [plot("First token", detail.first_token), plot("Per token", detail.per_token)]
     return side_by_side(plots, half, gap=3)
@@ -199,10 +207,10 @@ def _rollout_lines(rollout: RolloutView | None, width: int) -> list[Text]:
 
     versions = [rollout.champion, rollout.challenger]
     ready = [sum(p.ready for p in rollout.pools if p.version == version) for version in versions]
-    shares = [100 - rollout.percent, rollout.percent]
     lines += [
-        row("Champion, challenger", versions, style="bold"),
-        row("traffic, engines", [f"{s:g}%, {n}" for s, n in zip(shares, ready, strict=True)]),
+        row("", [f"champion {rollout.champion}", f"challenger {rollout.challenger}"], style="bold"),
+        row("traffic", [f"{100 - rollout.percent:g}%", f"{rollout.percent:g}%"]),
+        row("ready engines", [str(engines) for engines in ready]),
     ]
     for each in verdict.comparisons if verdict else ():
         figures = [figure(value, each.unit) for value in (each.champion, each.challenger)]

@@ -71,6 +71,7 @@ class Slos(Pane[Snapshot]):
         self._slos.empty = "Nothing measured yet." if report else "They cannot be read."
         self._slos.describe(_terms(report) if report else "")
         self._slos.update(report.slos if report else [])
+        self._slos.styles.height = len(report.slos if report else []) + 3
         self._alerts.update(frame.concerns)
         slo = self._slos.selected
         self._indicators.describe(f"{slo.pool}, {slo.tier}" if slo else "")

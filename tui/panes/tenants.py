@@ -89,6 +89,7 @@ class Tenants(Pane[TenantsSnapshot]):
         )
         # By what they have spent today, which unlike their use does not jump about.
         self._tenants.update(sorted(everyone, key=lambda tenant: -tenant.today_nano))
+        self._tenants.styles.height = len(everyone) + 3
         tenant = self._tenants.selected
         for panel in (self._account, self._keys, self._requests):
             panel.describe(tenant.name if tenant else "")

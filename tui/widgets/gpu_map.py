@@ -84,19 +84,12 @@ def _tile(
         doing = health(gpu)
     else:
         doing = bar(load, inner - len(heat) - 1, colour) if engine else Text()
+    if doing.cell_len + len(heat) < inner:
+        doing = apart(doing, words.styled(heat, DIM), inner)
     if roomy:
-        lines = [
-            name,
-            apart(doing, words.styled(heat, DIM), inner),
-            *_meters(gpu, engine, load, colour, inner),
-        ]
+        lines = [name, doing, *_meters(gpu, engine, load, colour, inner)]
     else:
-        sign = health(gpu)[:1]
-        fits = doing.cell_len + len(heat) < inner
-        lines = [
-            apart(name, sign, inner),
-            apart(doing, words.styled(heat, DIM), inner) if fits else doing,
-        ]
+        lines = [apart(name, health(gpu)[:1], inner), doing]
     edge = words.styled("▌", _HEALTHS[gpu.health] if gpu.health in ("fault", "warning") else colour)
     return [edge + line for line in lines]
 
@@ -104,8 +97,12 @@ def _tile(
 def _meters(
     gpu: GpuView, engine: EngineView | None, load: float | None, colour: str, width: int
 ) -> list[Text]:
+    room = max(len(memory(gpu)), 2 * len(str((engine and engine.slots) or "")) + 1)
+
     def meter(label: str, share: float | None, figure: str) -> Text:
-        return Text.assemble((f"{label:<4}", DIM), bar(share, width - 12, colour), f"{figure:>8}")
+        return Text.assemble(
+            (f"{label:<4}", DIM), bar(share, width - 5 - room, colour), f" {figure:>{room}}"
+        )
 
     used, size = gpu.reading.used_bytes, gpu.memory_bytes
     lines = [meter("GiB", used / size if used is not None and size else None, memory(gpu))]

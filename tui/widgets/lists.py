@@ -9,7 +9,7 @@ from appliance.client.shapes import EventView, PoolLine, PoolView
 from tui import words
 from tui.colours import BAD, DIM, GOOD, WARN
 from tui.concerns import Concern
-from tui.drawing import bar, pressure, wrapped
+from tui.drawing import bar, fit, pressure, wrapped
 from tui.widgets.table import Column, Table
 
 _SEVERITIES = {"info": ("  ", DIM), "warning": ("▲ ", WARN), "alert": ("✗ ", BAD)}
@@ -57,7 +57,7 @@ def _pool_state(pool: PoolView) -> Text:
     if pool.failed:
         return words.signed("failed", BAD)
     if pool.ready:
-        return words.signed("short", WARN) if pool.trouble else words.signed("serving", GOOD)
+        return words.signed("serving", WARN if pool.trouble else GOOD)
     if pool.starting:
         return words.signed("starting", WARN)
     if pool.max_replicas == 0:
@@ -84,12 +84,13 @@ def concern_table(now: Callable[[], datetime]) -> Table[Concern]:
     return Table("Alerts", "alerts", columns, lambda c: c.key, empty="No alert is firing.")
 
 
-def event_lines(events: Sequence[EventView], now: datetime, width: int | None = None) -> list[Text]:
-    """With a width, long ones are wrapped."""
+def event_lines(
+    events: Sequence[EventView], now: datetime, width: int, *, wrap: bool = True
+) -> list[Text]:
     lines = []
     for event in events:
         sign, colour = _SEVERITIES[event.severity]
         lead = Text.assemble((f"{words.moment(event.at, now)} ", DIM), (sign, colour))
         text = words.styled(f"{event.subject}: ", colour) + words.styled(event.message)
-        lines += wrapped(text, width, lead) if width else [lead + text]
+        lines += wrapped(text, width, lead) if wrap else [fit(lead + text, width)]
     return lines or [words.styled("Nothing has happened yet.", DIM)]

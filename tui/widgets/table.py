@@ -20,7 +20,7 @@ from tui.widgets.panel import Panel
 Row = TypeVar("Row")
 
 _MARGIN = 2
-_LEAST_FILL = 16
+_LEAST_FILL = 28
 
 
 @dataclass(frozen=True)
@@ -116,12 +116,6 @@ class Table(Panel, Generic[Row]):
                 self._order = number
                 self._arrange()
                 return
-
-    def on_focus(self) -> None:
-        self.call_later(self.redraw)
-
-    def on_blur(self) -> None:
-        self.call_later(self.redraw)
 
     def on_resize(self) -> None:
         self._widths.clear()

@@ -23,10 +23,12 @@ class Trouble(_Shape, frozen=True, kw_only=True):
     """Something that is wrong now, whether or not an alert has fired for it yet."""
 
     grave: bool
-    # As in events and alerts: `gpu 3`, `pool sim-chat`, `gateway`.
+    # As in events: `gpu 3`, `pool sim-chat`, `gateway`.
     subject: str
     text: str
     pool: str | None = None
+    # The UUID, by which alerts name a GPU.
+    gpu: str | None = None
 
 
 class Pulse(_Shape, frozen=True, kw_only=True):

@@ -51,7 +51,10 @@ def _of_gpu(gpu: GpuView) -> Trouble | None:
     causes = [cause.text for cause in gpu.causes if cause.operator is None]
     unread = "The driver no longer lists it." if gpu.index is None else "It has no fresh reading."
     text = next(iter([*causes, *gpu.troubles]), unread)
-    return Trouble(grave=gpu.health == "fault", subject=gpu.label.lower(), text=text, pool=gpu.pool)
+    subject = f"gpu {gpu.uuid if gpu.index is None else gpu.index}"
+    return Trouble(
+        grave=gpu.health == "fault", subject=subject, text=text, pool=gpu.pool, gpu=gpu.uuid
+    )
 
 
 def _of_pool(pool: PoolView) -> Trouble | None:
