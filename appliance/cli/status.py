@@ -32,13 +32,14 @@ def status(invocation: Invocation) -> None:
     """
     from appliance.client import fleet
     from appliance.client.connection import Connection
+    from appliance.observe.telemetry.address import metrics_url
 
     with Connection(invocation.home, timeout=REPORT_SECONDS) as box:
         report = fleet.status(box)
-    invocation.show(report, lambda: _text(report))
+    invocation.show(report, lambda: _text(report, metrics_url(invocation.home)))
 
 
-def _text(report: BoxStatus) -> str:
+def _text(report: BoxStatus, metrics: str | None) -> str:
     gateway, controller = report.gateway.pid, report.controller.pid
     head = [
         ("home", report.home),
@@ -46,6 +47,8 @@ def _text(report: BoxStatus) -> str:
         ("gateway", f"{report.url}, pid {gateway}" if gateway else "not running"),
         ("controller", f"pid {controller}" if controller else "not running"),
     ]
+    if controller and metrics:
+        head.append(("metrics", metrics))
     parts = [fields(head), pool_table(report.pools), engine_table(report.engines)]
     if report.alerts:
         parts.append("\n".join(["Recent alerts", *map(event_line, report.alerts)]))

@@ -27,6 +27,7 @@ _GATED_FIELDS = (
     "quantization",
     "kv_dtype",
     "remote_code",
+    "images",
     "speculative",
     "tool_parser",
     "reasoning_parser",

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from appliance.billing.money import parse_amount
 from appliance.errors import Invalid
@@ -141,6 +141,8 @@ class Profile(_Section, frozen=True, kw_only=True):
     images: Images | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
+        if self.images is None:
+            structs.force_setattr(self, "images", UNSET)
         for name in ("tool_parser", "reasoning_parser"):
             parser = getattr(self, name)
             if parser is not None and not _PARSER.fullmatch(parser):

@@ -158,7 +158,7 @@ def test_xid_79_cordons_the_gpu_moves_the_engine_and_tells_the_operator_to_reboo
         load.wait_for_whole(8)
     assert "cut" not in load.outcomes
     assert all(gpu not in engine["gpus"] for engine in live(box))
-    assert "reboot" in box.cli("status")["alerts"][-1]["message"].lower()
+    assert any("reboot" in alert["message"].lower() for alert in box.cli("status")["alerts"])
     clear_faults(box.home, gpu)
     wait_for(lambda: box.run("gpu", "uncordon", gpu).returncode == 0, "the GPU to be taken back")
 

@@ -10,7 +10,7 @@ import pytest
 from appliance.errors import Invalid
 from appliance.fleet.vllm_command import vllm_command, vllm_environment
 from appliance.host.engine_environments import ensure_environment, shipped_versions
-from appliance.registry.manifest import KvDtype, Lora, Profile, Quantization, Speculative
+from appliance.registry.manifest import Images, KvDtype, Lora, Profile, Quantization, Speculative
 from appliance.registry.manifest_files import known_manifests
 from appliance.registry.profile_changes import checked_profile, profile_text
 from tests.support.small_models import write_model
@@ -34,10 +34,13 @@ EVERYTHING = Profile(
     remote_code=True,
     speculative=Speculative(tokens=5, lookup_max=6),
     lora=Lora(max_rank=64, max_active=2, max_loaded=9),
+    images=Images(max_tokens_each=900),
 )
 AS_VLLM_READS_IT = {
     "max_model_len": 1000,
     "max_num_seqs": 7,
+    "allowed_media_domains": ["nowhere.invalid"],
+    "limit_mm_per_prompt": {"image": 8, "video": 0, "audio": 0},
     "max_num_batched_tokens": 2000,
     "tensor_parallel_size": 2,
     "pipeline_parallel_size": 3,

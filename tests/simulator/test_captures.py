@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.engine_client import simulated_engine
 from tests.support.shared_data import shared
 
 CAPTURES = """
@@ -32,9 +33,19 @@ def shapes(body):
 
 @pytest.mark.parametrize("name", CAPTURES)
 def test_the_answer_has_the_captured_shape(engine, name):
+    replay(engine, name, '"smol"', '"sim-chat"')
+
+
+def test_embeddings_have_the_captured_shapes(tmp_path):
+    with simulated_engine(tmp_path, model="sim-embed", context_length=256) as engine:
+        for name in ("embeddings", "error-embeddings-too-long"):
+            replay(engine, name, '"mini"', '"sim-embed"')
+
+
+def replay(engine, name, captured_model, model):
     request = shared(f"vllm-captures/{name}.request").read_text()
     response = shared(f"vllm-captures/{name}.response").read_text()
-    body = request.partition("\n\n")[2].replace('"smol"', '"sim-chat"')
+    body = request.partition("\n\n")[2].replace(captured_model, model)
     answer = engine.http.post(request.split()[1], content=body)
     assert answer.status_code == int(response.split()[1])
     assert shapes(answer.text) == shapes(response) != []

@@ -1,4 +1,4 @@
-"""The page for tenants, in headless Chromium. TOKENBOOTH_SCREENSHOTS names a folder for pictures."""
+"""The page for tenants, in headless Chromium. TOKENBOOTH_SCREENSHOTS is where pictures go."""
 
 import json
 import os

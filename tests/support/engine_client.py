@@ -108,13 +108,14 @@ class EngineClient:
 
 
 @contextmanager
-def starting_engine(folder, **profile):
+def starting_engine(folder, model="sim-chat", **profile):
     """A simulated engine that may not listen yet. Its output is in `.process.stdout`."""
-    manifest = prepare_model("sim-chat", folder)
+    manifest = prepare_model(model, folder)
     with tempfile.TemporaryDirectory(prefix="sim") as sockets:
         socket = Path(sockets) / "engine.sock"
         changed = msgspec.structs.replace(manifest.profile, **profile)
-        command = simulator_command(manifest.name, changed, folder, socket)
+        pooling = manifest.task == "embedding"
+        command = simulator_command(manifest.name, changed, folder, socket, pooling=pooling)
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, **output) as process:
             client = EngineClient(socket, manifest.name, process)
