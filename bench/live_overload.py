@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 
 import uvloop
 
+from appliance.benchmark.client import Answer, Shot, open_loop, post
+from appliance.benchmark.cost import memory_mib
+from appliance.benchmark.figures import Figure, quantile, report
 from appliance.simulator import faults
 from bench.live_box import MODEL, UNCAPPED, fixed_box
-from bench.live_client import Answer, Shot, open_loop, post
-from bench.live_report import Figure, quantile, report
-from bench.relay_cost import memory_mib
 
 # A pool this small is overloaded tenfold by traffic that two cores can carry.
 ENGINES, SLOTS = 4, 8

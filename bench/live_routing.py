@@ -18,13 +18,13 @@ import msgspec
 import uvloop
 
 from appliance.admission.prefixes import BLOCK_TOKENS
+from appliance.benchmark.client import Shot, open_loop, post
+from appliance.benchmark.figures import Figure, report
 from appliance.errors import TokenboothError
 from appliance.simulator.engine.__main__ import KV_BYTES_A_TOKEN
 from appliance.simulator.faults import Faults
 from appliance.simulator.traces import TRACE_BLOCK_TOKENS, TraceRequest, read_trace
 from bench.live_box import MODEL, UNCAPPED, fixed_box
-from bench.live_client import Shot, open_loop, post
-from bench.live_report import Figure, report
 from bench.routing import BLOCKS_AN_ENGINE, ENGINES, lru_hits
 
 # The router's own block is the smallest in which it can still tell the trace's blocks apart.

@@ -26,8 +26,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from appliance.benchmark.figures import Figure, quantile, report
 from bench.live_box import fixed_box
-from bench.live_report import Figure, quantile, report
 from bench.relay_nginx import find_nginx, nginx, nginx_version
 from tests.support.waiting import free_port, wait_for
 

@@ -1,168 +1,178 @@
-"""What the whole gateway costs beside nginx, in turns, in front of the same mock engine.
+"""What the whole gateway costs beside nginx, vllm-router and LiteLLM, in turns, on one engine.
 
-    python -m bench.relay [--rounds 3] [--json]
+    python -m bench.relay [--rounds 3] [--only relays desk start-up] [--json]
 
-Keys, counting, limits, salts and durable billing are on. Needs Linux and nginx.
+Keys, counting, limits, the queue, salts, durable billing and logging are on. It installs the two
+Python packages, and needs Linux and nginx.
 """
 
 import argparse
-import resource
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-import uvloop
+from appliance.benchmark import loads, survey
+from appliance.benchmark.figures import Figure, report
+from appliance.benchmark.loads import Load, Subject
+from appliance.benchmark.scratch import MODEL, scratch_gateway
+from appliance.benchmark.servers import allow_many_connections, mock_engine
+from bench import desk_cost, relay_peers, start_up
+from bench.relay_nginx import nginx_version
 
-from appliance.host.home import Home
-from bench.live_box import MODEL
-from bench.live_client import Address, Answer, closed_loop, post
-from bench.live_report import Figure, report
-from bench.relay_cost import cpu_seconds, memory_mib, process_tree
-from bench.relay_engine import expected_text
-from bench.relay_gateway import billed_tokens, gateway, prepare_home
-from bench.relay_nginx import find_nginx, listening, nginx, nginx_version
-from tests.support.waiting import free_port
+Measures = dict[str, Callable[[], float]]
 
-SITE = """
-upstream engine {{ server unix:{engine}; keepalive 256; }}
-server {{
-  listen 127.0.0.1:{port} backlog=4096;
-  location / {{
-    proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection "";
-    proxy_buffering off;
-  }}
-}}
-"""
+# What LiteLLM can carry.
+_FEW_STREAMS, _FEW_SHORT = Load(10, 10, tokens=200), loads.SHORT._replace(requests=100)
+# With tokens 20 ms apart, the most that holds none of them back for over 50 ms.
+_INTERVAL = 3
 
 
-class Workload(NamedTuple):
-    requests: int
-    at_once: int
-    tokens: int
-    prompt_words: int
+class Rounds:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._values: dict[str, list[float]] = {}
+
+    def run(self, name: str, measures: Measures) -> Figure:
+        """The order flips each round."""
+        self._values = {who: [] for who in measures}
+        for number in range(self._count):
+            for who in [*measures][:: -1 if number % 2 else 1]:
+                self._values[who].append(measures[who]())
+        return Figure(name, "; ".join(f"{who} {_spread(v)}" for who, v in self._values.items()))
+
+    def median(self, who: str) -> float:
+        return median(self._values[who])
+
+    def ratio(self, ours: str, theirs: str, most: float | None = None) -> Figure:
+        ratios = [a / b for a, b in zip(self._values[ours], self._values[theirs], strict=True)]
+        figure = Figure(f"  {ours} ÷ {theirs}", _spread(ratios))
+        return (
+            figure._replace(target=f"≤ {most:.3g}", holds=median(ratios) <= most)
+            if most
+            else figure
+        )
 
 
-WARM_UP = Workload(requests=200, at_once=8, tokens=2, prompt_words=500)
-ONE_AT_A_TIME = Workload(requests=300, at_once=1, tokens=1, prompt_words=500)
-# Each with the most that it may cost, as a multiple of nginx's cost.
-CPU_WORKLOADS = {
-    "CPU µs a token, 200 streams": (Workload(200, 200, tokens=200, prompt_words=50), None),
-    "CPU µs a token, 1,000 streams": (Workload(1000, 1000, tokens=200, prompt_words=50), 1.0),
-    "CPU µs a short request": (Workload(1500, 8, tokens=1, prompt_words=500), None),
-}
-ADDED = "added first-token ms, p50"
-MOST_ADDED_MS = 2.0
+def _spread(values: list[float]) -> str:
+    low, middle, high = (
+        f"{v:,.0f}" if v >= 100 else f"{v:#.3g}" for v in (min(values), median(values), max(values))
+    )
+    return f"{middle} ({low}–{high})"
 
 
-@dataclass
-class Target:
-    address: Address
-    pid: int
-    key: str
-    sent: int = 0
-    # The output tokens of each answer that was right token for token, by its request id.
-    whole: list[tuple[str, int]] = field(default_factory=list)
-    figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+def _cpu(load: Load, subjects: dict[str, Subject], *names: str) -> Measures:
+    return {name: partial(subjects[name].cpu_us_a_token, load) for name in names}
 
-    def drive(self, load: Workload) -> list[Answer]:
-        body = {
-            "model": MODEL,
-            "messages": [{"role": "user", "content": " ".join(["word"] * load.prompt_words)}],
-            "max_tokens": load.tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
+
+def _tokens(rounds: Rounds, all_: dict[str, Subject]) -> Iterator[Figure]:
+    steady = _cpu(loads.STEADY, all_, "gateway", "batching off", "nginx", "vllm-router")
+    yield rounds.run("CPU µs a token, 200 streams", steady)
+    yield rounds.ratio("batching off", "vllm-router", 1.6)
+    crowded = _cpu(
+        loads.CROWDED, all_, "gateway", "nginx", "vllm-router", "interval", "nginx+interval"
+    )
+    crowded |= _cpu(_FEW_STREAMS, all_, "LiteLLM")
+    yield rounds.run("CPU µs a token, 1,000 streams (LiteLLM: 10)", crowded)
+    yield rounds.ratio("gateway", "nginx", 1.0)
+    yield rounds.ratio("gateway", "LiteLLM", 1 / 40)
+    # The gateway asks for no `stream_interval`, so giving the peers ours changes nothing.
+    yield rounds.ratio("gateway", "nginx", 1.5)
+    yield rounds.ratio("gateway", "vllm-router", 1.0)
+    yield rounds.ratio("interval", "nginx+interval")
+    cores = survey.cores_for_a_full_box(rounds.median("gateway"))
+    yield Figure(
+        "cores for 150,000 tokens a second, extrapolated", f"{cores:.1f}", "≤ 3", cores <= 3
+    )
+    folded = _cpu(loads.NOT_STREAMED, all_, "gateway", "nginx", "vllm-router")
+    yield rounds.run("CPU µs a token, 200 requests that are not streamed", folded)
+
+
+def _requests(rounds: Rounds, all_: dict[str, Subject], capped_key: str) -> Iterator[Figure]:
+    ours, engine = all_["gateway"], all_["the engine"]
+    short = _cpu(loads.SHORT, all_, "gateway", "nginx", "vllm-router")
+    short |= _cpu(_FEW_SHORT, all_, "LiteLLM")
+    short["refused"] = partial(ours.cpu_us_a_refusal, capped_key, 429)
+    yield rounds.run("CPU µs a short request", short)
+    yield rounds.ratio("gateway", "vllm-router", 5)
+    yield rounds.ratio("gateway", "LiteLLM", 1 / 40)
+    yield rounds.ratio("refused", "gateway", 1 / 4)
+
+    def added(name: str) -> float:
+        return all_[name].first_token_ms() - engine.first_token_ms()
+
+    waits = {name: partial(added, name) for name in ("gateway", "nginx", "vllm-router", "LiteLLM")}
+    yield rounds.run("added first-token ms, p50", {**waits})
+    yield rounds.ratio("gateway", "LiteLLM", 1 / 12)
+    for name in ("gateway", "batching off"):
+        gap = all_[name].gap_p99_ms
+        gaps: Measures = {"alone": partial(gap, 0), "agents": partial(gap, survey.AGENT_TOKENS)}
+        yield rounds.run(f"p99 gap in ms of 100 streams, {name}", gaps)
+        growth = rounds.median("agents") - rounds.median("alone")
+        yield Figure("  growth", f"{growth:.1f} ms", "< 10 ms", growth < 10)
+
+
+def _beside_peers(folder: Path, rounds: Rounds) -> Iterator[Figure]:
+    with ExitStack() as stack:
+        start = stack.enter_context
+        engine, sparse = start(mock_engine(folder)), start(mock_engine(folder, _INTERVAL))
+        gateways = {
+            "gateway": start(scratch_gateway(folder / "a", engine.socket)),
+            "batching off": start(scratch_gateway(folder / "b", engine.socket, "window_ms = 0")),
+            "interval": start(scratch_gateway(folder / "c", sparse.socket, "window_ms = 0")),
         }
-        request = post("/v1/chat/completions", self.key, body)
-        answers = uvloop.run(closed_loop(self.address, request, load.requests, load.at_once))
-        text = expected_text(load.tokens)
-        self.sent += load.requests
-        self.whole += [(a.request_id, load.tokens) for a in answers if text_of(a) == text]
-        return answers
-
-    def cpu_micros_a_token(self, load: Workload) -> float:
-        before = cpu_seconds(self.pid)
-        self.drive(load)
-        return 1e6 * (cpu_seconds(self.pid) - before) / (load.requests * load.tokens)
-
-    def first_token_ms(self) -> float:
-        return 1000 * median(answer.wait for answer in self.drive(ONE_AT_A_TIME))
+        subjects = {name: Subject(g.port, g.pid, g.key, MODEL) for name, g in gateways.items()}
+        subjects["the engine"] = Subject(engine.socket, engine.pid, "", MODEL)
+        subjects["nginx"] = start(relay_peers.nginx_peer(folder, engine))
+        subjects["nginx+interval"] = start(relay_peers.nginx_peer(folder, sparse))
+        subjects["vllm-router"] = start(relay_peers.router_peer(engine))
+        subjects["LiteLLM"] = start(relay_peers.litellm_peer(folder, engine))
+        for subject in subjects.values():
+            subject.drive(loads.WARM_UP)
+        yield from _tokens(rounds, subjects)
+        yield from _requests(rounds, subjects, gateways["gateway"].capped_key)
+        yield from (survey.whole_answers(name, each) for name, each in subjects.items())
+        yield from (survey.billed_once(name, g, subjects[name]) for name, g in gateways.items())
 
 
-def text_of(answer: Answer) -> str | None:
-    if not answer.whole:
-        return None
-    return "".join(c["delta"].get("content") or "" for e in answer.events() for c in e["choices"])
-
-
-def spread(values: list[float], digits: int) -> str:
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def compare(ours: Target, theirs: Target, engine: Target, rounds: int) -> Iterator[Figure]:
-    for target in (ours, theirs):
-        target.drive(WARM_UP)
-    turns = [(ours, theirs) if number % 2 else (theirs, ours) for number in range(rounds)]
-
-    def beside(name: str, digits: int) -> tuple[str, float]:
-        mine, other = ours.figures[name], theirs.figures[name]
-        ratios = [a / b for a, b in zip(mine, other, strict=True)]
-        both = f"gateway {spread(mine, digits)}, nginx {spread(other, digits)}"
-        return f"{both}, ratio {spread(ratios, 2)}", median(ratios)
-
-    for name, (load, most) in CPU_WORKLOADS.items():
-        for turn in turns:
-            for target in turn:
-                target.figures[name].append(target.cpu_micros_a_token(load))
-        value, ratio = beside(name, 1)
-        if most is None:
-            yield Figure(name, value)
-        else:
-            yield Figure(name, value, f"ratio {most} at most", ratio <= most)
-    for turn in turns:
-        direct = engine.first_token_ms()
-        for target in turn:
-            target.figures[ADDED].append(target.first_token_ms() - direct)
-    added = median(ours.figures[ADDED])
-    yield Figure(ADDED, beside(ADDED, 2)[0], f"{MOST_ADDED_MS} ms at most", added <= MOST_ADDED_MS)
-
-
-def measure(folder: Path, rounds: int) -> Iterator[Figure]:
-    home, socket = Home(folder / "home"), folder / "engine"
-    key, our_port, their_port = prepare_home(home, socket), free_port(), free_port()
+def _open_streams(folder: Path) -> Iterator[Figure]:
+    """A stream takes two files, so two workers halve the limit that this needs."""
     with (
-        listening([sys.executable, "-m", "bench.relay_engine", str(socket)], socket) as engine_pid,
-        gateway(home, our_port) as our_pid,
-        nginx(folder / "nginx", SITE.format(engine=socket, port=their_port), their_port) as pid,
+        mock_engine(folder) as engine,
+        scratch_gateway(folder / "d", engine.socket, workers=2) as gateway,
     ):
-        ours, theirs = Target(our_port, our_pid, key), Target(their_port, pid, key)
-        yield from compare(ours, theirs, Target(socket, engine_pid, key), rounds)
-        for name, target in (("gateway", ours), ("nginx", theirs)):
-            peak, processes = memory_mib(target.pid, "VmHWM"), len(process_tree(target.pid))
-            yield Figure(f"peak memory, {name}", f"{peak:.0f} MiB in {processes} processes")
-            whole, sent = len(target.whole), target.sent
-            yield Figure(f"whole answers, {name}", f"{whole} of {sent}", "all", whole == sent)
-    billed = billed_tokens(home)
-    right = len(billed.items() & set(ours.whole))
-    value = f"{right} of {ours.sent}, in {len(billed)} charges"
-    yield Figure("billed token for token", value, "all, once", right == ours.sent == len(billed))
+        subject = Subject(gateway.port, gateway.pid, gateway.key, MODEL)
+        subject.drive(loads.WARM_UP)
+        each, together = subject.kb_an_open_stream()
+        holds = each <= 64 and together == loads.HELD_OPEN.at_once
+        yield Figure("KB an open stream", f"{each:.1f}, of {together:,}", "≤ 64, of 10,000", holds)
+        yield survey.whole_answers("open streams", subject)
+        yield survey.billed_once("open streams", gateway, subject)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 21), metavar="1..20")
+    parser.add_argument("--only", nargs="+", choices=["relays", "open", "desk", "start-up"])
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    find_nginx()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    title = f"The gateway beside {nginx_version()}: median (range) of {arguments.rounds} rounds"
-    with tempfile.TemporaryDirectory(prefix="relay-") as folder:
-        return report(title, measure(Path(folder), arguments.rounds), as_json=arguments.json)
+    if allow_many_connections() < 2 * loads.HELD_OPEN.at_once:
+        sys.exit("This needs 20,000 open files. Raise the hard limit: ulimit -Hn 65536")
+    title = f"Beside {nginx_version()}: median (range) of {arguments.rounds} rounds"
+    with tempfile.TemporaryDirectory(prefix="relay-") as name:
+        folders = (Path(tempfile.mkdtemp(dir=name)) for _ in range(4))
+        parts = {
+            "relays": _beside_peers(next(folders), Rounds(arguments.rounds)),
+            "open": _open_streams(next(folders)),
+            "desk": desk_cost.measure(next(folders), 1_000_000),
+            "start-up": start_up.measure(next(folders)),
+        }
+        figures = chain.from_iterable(parts[part] for part in arguments.only or parts)
+        return report(title, figures, as_json=arguments.json)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.waiting import wait_for
+from appliance.benchmark.servers import listening
 
 _FRAME = """
 {user} daemon off; worker_processes 1; pid nginx.pid; error_log stderr; worker_rlimit_nofile 16384;
@@ -43,22 +42,3 @@ def nginx(folder: Path, site: str, port: int) -> Iterator[int]:
     command = [find_nginx(), "-e", "stderr", "-p", str(folder), "-c", "nginx.conf"]
     with listening(command, port) as pid:
         yield pid
-
-
-@contextmanager
-def listening(command: list[str], address: int | Path) -> Iterator[int]:
-    """Runs a server for the length of the block, and gives its pid."""
-
-    def is_up() -> bool:
-        if process.poll() is not None:
-            sys.exit(f"`{' '.join(command)}` ended with status {process.returncode}.")
-        with socket.socket(socket.AF_UNIX if isinstance(address, Path) else socket.AF_INET) as s:
-            where = str(address) if isinstance(address, Path) else ("127.0.0.1", address)
-            return s.connect_ex(where) == 0
-
-    with subprocess.Popen(command) as process:
-        try:
-            wait_for(is_up, f"a server on {address}")
-            yield process.pid
-        finally:
-            process.terminate()

@@ -29,6 +29,9 @@ class Load(NamedTuple):
     # More fields of the request.
     fields: dict[str, Any] = {}  # noqa: RUF012
 
+    def of(self, streams: int) -> "Load":
+        return self._replace(requests=streams, at_once=streams)
+
 
 WARM_UP = Load(100, 8, tokens=2, prompt_words=500)
 STEADY = Load(200, 200, tokens=200)

@@ -1,13 +1,15 @@
-"""An engine that costs almost nothing: `python -m appliance.benchmark.mock_engine SOCKET PORT`.
+"""An engine that costs almost nothing: `python -m appliance.benchmark.mock_engine SOCKET PORT 1`.
 
 It answers with numbered tokens: the first at once, the rest 20 ms apart, or `seed` ms if that is
-given. It honours `stream_interval`, and reports cached tokens by salt as vLLM does.
+given. It honours `stream_interval`, whose least value is the last argument, and reports cached
+tokens by salt as vLLM does.
 """
 
 import asyncio
 import sys
 import time
 import uuid
+from functools import partial
 from typing import Any, cast
 
 import httptools
@@ -49,7 +51,8 @@ def _cached_tokens(salt: object, prompt: str, tokens: int) -> int:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, least_interval: int) -> None:
+        self._least_interval = least_interval
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._body: list[bytes] = []
@@ -84,7 +87,7 @@ class _Connection(asyncio.Protocol):
         self._prompt = prompt.count(" ") + 1
         self._cached = _CACHED % _cached_tokens(request.get("cache_salt"), prompt, self._prompt)
         self._wanted = request.get("max_tokens") or request["max_completion_tokens"]
-        self._interval = request.get("stream_interval", 1) if self._streams else self._wanted
+        self._interval = max(request.get("stream_interval", 1), self._least_interval)
         self._gap, self._sent = request.get("seed", GAP_MS) / 1000, 0
         kind = b".chunk" if self._streams else b""
         model = request["model"].encode()
@@ -129,10 +132,10 @@ class _Connection(asyncio.Protocol):
             self._transport.write(_chunk(b"data: [DONE]\n\n") + _chunk(b""))
 
 
-async def _serve(socket: str, port: str) -> None:
-    loop = asyncio.get_running_loop()
-    await loop.create_server(_Connection, "127.0.0.1", int(port), backlog=4096)
-    await (await loop.create_unix_server(_Connection, socket, backlog=4096)).serve_forever()
+async def _serve(socket: str, port: str, least_interval: str) -> None:
+    loop, connect = asyncio.get_running_loop(), partial(_Connection, int(least_interval))
+    await loop.create_server(connect, "127.0.0.1", int(port), backlog=4096)
+    await (await loop.create_unix_server(connect, socket, backlog=4096)).serve_forever()
 
 
 if __name__ == "__main__":

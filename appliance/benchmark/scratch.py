@@ -43,11 +43,13 @@ class Scratch(NamedTuple):
 
 
 @contextmanager
-def scratch_gateway(folder: Path, engine: Path, settings: str = "") -> Iterator[Scratch]:
-    """With one worker on any machine. `settings` are more lines for `[gateway]`."""
+def scratch_gateway(
+    folder: Path, engine: Path, settings: str = "", workers: int = 1
+) -> Iterator[Scratch]:
+    """`settings` are more lines for `[gateway]`."""
     home, port = Home(folder), free_port()
     home.prepare()
-    home.settings.write_text(f"[gateway]\nworkers = 1\n{settings}\n", encoding="utf-8")
+    home.settings.write_text(f"[gateway]\nworkers = {workers}\n{settings}\n", encoding="utf-8")
     prepare_box(home, Settings(), [MODEL], 1, lambda _: None)
     with Store(home.store) as store, store.write():
         _add_engine(store, engine)

@@ -1,5 +1,6 @@
 """Runs servers on loopback for the length of a block."""
 
+import resource
 import socket
 import subprocess
 import sys
@@ -19,6 +20,13 @@ class MockEngine(NamedTuple):
     socket: Path
     port: int
     pid: int
+
+
+def allow_many_connections() -> int:
+    """Gives how many files this process, and those that it starts, may now have open."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return most
 
 
 def free_port() -> int:
@@ -49,10 +57,10 @@ def listening(
 
 
 @contextmanager
-def mock_engine(folder: Path) -> Iterator[MockEngine]:
-    path, port = folder / "engine", free_port()
-    command = [sys.executable, "-P", "-m", "appliance.benchmark.mock_engine", str(path), str(port)]
-    with listening(command, path) as pid:
+def mock_engine(folder: Path, least_interval: int = 1) -> Iterator[MockEngine]:
+    path, port = folder / f"engine-{least_interval}", free_port()
+    command = [sys.executable, "-P", "-m", "appliance.benchmark.mock_engine"]
+    with listening([*command, str(path), str(port), str(least_interval)], path) as pid:
         yield MockEngine(path, port, pid)
 
 

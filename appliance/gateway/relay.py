@@ -35,8 +35,9 @@ class Relay:
         self._dialect = dialect
         self._reply = reply
         self._on_first_token: Callable[[], None] | None = on_first_token
-        model = order.target.public_name
-        dialect.begin(Opening(reply.request_id, model, int(time.time()), order.prompt_tokens))
+        self.meter = Meter(request.prompt_count, request.n)
+        model, now = order.target.public_name, int(time.time())
+        dialect.begin(Opening(reply.request_id, model, now, order.prompt_tokens, self.meter.counts))
         tools = request.passed.get("tools", ()) if order.target.rollout_id is not None else ()
         self._judged_tools = {tool["function"]["name"] for tool in tools} if tools else None
         folds = self._judged_tools or dialect.folds or not request.stream
@@ -47,7 +48,6 @@ class Relay:
         # What `_pass_on` leaves to the request's task: a send with its output, and an error.
         self._in_flight: tuple[Awaitable[None], int] | None = None
         self._raised: Exception | None = None
-        self.meter = Meter(request.prompt_count, request.n)
         # Output tokens that have been handed to the client's connection.
         self.delivered = 0
         self.first_token_at: float | None = None

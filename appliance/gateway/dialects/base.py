@@ -42,6 +42,8 @@ class Opening(Struct, frozen=True, gc=False):
     created: int
     # Our own count.
     prompt_tokens: int
+    # The engine's, so far.
+    counts: Callable[[], Counts] = Counts
 
 
 class Dialect(ABC):
