@@ -27,7 +27,7 @@ class Engine:
         self.tickets: dict[str, Ticket] = {}
         # Those that give way, in the order of their starts.
         self.lines: dict[str, Ticket] = {}
-        self.last_given_at = self.live_given_at = self.next_line_at = -inf
+        self.last_given_at = self.live_given_at = self.line_given_at = self.next_line_at = -inf
         # Every dispatch reads these of every engine, so they are kept ready.
         self.free_slots = info.slots
         self.load = self.kv_use = 0.0

@@ -57,7 +57,7 @@ class PoolScheduler:
         self._budget = RetryBudget(settings.retry_share)
         self._poison = PoisonWatch(settings.quarantine_seconds)
         self._interactive, self._batch = FairQueue(), FairQueue()
-        self._spare = SpareWork(settings)
+        self._spare = SpareWork(settings, self._rotation)
         self._tickets: dict[str, Ticket] = {}
         self._deadlines: Ranking[str] = Ranking()
         # Queued since the last decision, and not yet told whether they may wait.
@@ -268,6 +268,8 @@ class PoolScheduler:
         if not candidates:
             self._set_aside(ticket)
             return
+        if is_live:
+            candidates = self._spare.undisturbed(now, ticket, candidates)
         engine = self._start(now, ticket, candidates, engines)
         # A job of many sequences, or a long prompt, would otherwise wait inside the engine.
         while is_live and engine.lines and (engine.free_slots < 0 or engine.kv_use > 1):

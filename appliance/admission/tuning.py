@@ -10,7 +10,7 @@ Seconds = Annotated[float, Meta(gt=0)]
 class QueueSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # The longest that a request may wait for a slot.
     wait_seconds: Seconds = 30.0
-    # The most requests that may wait in one pool. Batch work has as many places again.
+    # The most requests that may wait in one pool. Shadow copies have as many places again.
     max_waiting: Annotated[int, Meta(gt=0)] = 4096
     # A queue that has not emptied for this long is an overload, and no longer a burst.
     burst_seconds: Seconds = 5.0

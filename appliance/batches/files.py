@@ -27,8 +27,8 @@ _USED = f"""
 class File(Struct, frozen=True, kw_only=True):
     id: str
     purpose: str
-    bytes: int
     sealed_name: bytes | None
+    bytes: int
     created_at: Micros
     expires_at: Micros
 

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct, convert
 
+from appliance.analytics.archive import settled_table
 from appliance.billing.credit_entries import CreditEntry
 from appliance.billing.discounts import split_price_id
 from appliance.errors import NotFound
@@ -92,7 +93,7 @@ def request_record(store: Store, given_id: str) -> RequestRecord:
     refuse_secret("request id", given_id)
     request_id = bare_request_id(given_id)
     with store.read():
-        for table in ("requests", "open_requests"):
+        for table in (settled_table(store, request_id), "open_requests"):
             if row := dated_row(store, dict, _SELECT.format(table=table), [request_id]):
                 row["running"] = table == "open_requests"
                 row["price_id"], row["batch_discount_percent"] = split_price_id(row["price_id"])

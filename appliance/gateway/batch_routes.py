@@ -31,7 +31,7 @@ _LONGEST_COMPLAINT = 160
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
-class _Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class BatchOrder(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     input_file_id: str
     endpoint: str
     completion_window: str
@@ -95,7 +95,7 @@ async def cancel_batch(request: AnyRequest, batch_id: FromPath[str]) -> Response
     return respond(request, await call.write(cancel))
 
 
-async def _read_order(call: Call) -> _Order:
+async def _read_order(call: Call) -> BatchOrder:
     body, seconds = b"", call.worker.settings.deadlines.body_seconds
     try:
         async with asyncio.timeout(seconds):
@@ -103,7 +103,7 @@ async def _read_order(call: Call) -> _Order:
                 if len(body := body + piece) > _MOST_BODY_BYTES:
                     message = "The body is too large. Upload the requests to /v1/files."
                     raise api_error("body_too_large", message)
-        order = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Order)
+        order = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=BatchOrder)
     except TimeoutError:
         raise api_error("body_timeout", f"The body did not arrive within {seconds:g} s.") from None
     except msgspec.ValidationError as error:

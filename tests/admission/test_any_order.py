@@ -19,11 +19,13 @@ def act(pool, random, left):
     job = random.choice(running) if running else None
     roll = random.random()
     if roll < 0.5:
+        tier = random.choice(["shared", "shared", "reserved", "dedicated", "batch", "batch"])
         pool.submit(
             random.randrange(6),
             wait=random.choice([-1, 0, 0.5, 30]),
             decide=random.random() < 0.7,
-            tier=random.choice(["shared", "shared", "reserved", "dedicated", "batch"]),
+            tier=tier,
+            gives_way=tier == "batch" and random.random() < 0.7,
             weight=random.choice([0.1, 1, 7]),
             prompt_tokens=random.choice([0, 10, 5000, 60_000]),
             output_tokens=random.choice([0, 10, 10**6]),
@@ -35,7 +37,7 @@ def act(pool, random, left):
     elif roll < 0.62 and job:
         pool.finish(job, random.choice([0, 0, 0, 900]), random.choice([None, None, *FAILURES]))
         left.add(job)
-    elif roll < 0.72 and job:
+    elif roll < 0.72 and job and job not in pool.aborted:
         pool.retry(job, random.choice(FAILURES))
     elif roll < 0.8 and job:
         pool.progress(job, random.randrange(2000))
@@ -68,7 +70,7 @@ def test_the_books_stay_straight(seed):
     pool.turn_over(len(pool.running))
     assert left | pool.shed.keys() == pool.jobs.keys()
     load = pool.scheduler.load(pool.now)
-    assert (load.running, load.waiting) == (0, 0)
+    assert (load.running, load.waiting, load.batch_running, load.batch_waiting) == (0, 0, 0, 0)
 
     # Had any slot, KV space or share leaked, the pool could not now be filled, and evenly.
     pool.wait(10)

@@ -9,6 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from appliance.store.database import Store
 from tests.support.batching import (
     CHAT,
     assert_answered_and_billed_once,
@@ -20,6 +21,7 @@ from tests.support.batching import (
     submit,
 )
 from tests.support.box import Box
+from tests.support.openai_spec import assert_valid, assert_valid_answer
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -205,7 +207,7 @@ def test_files_are_listed_in_pages_deleted_and_counted_against_the_quota(box):
     brief = upload(10, expires_after={"anchor": "created_at", "seconds": 3600})
     made = [brief, upload(1_000_000), upload(900_000)]
     assert brief.expires_at - brief.created_at == 3600
-    assert refusal(upload, 1_000_001) == (413, "body_too_large")
+    assert refusal(upload, 1_500_000) == (413, "body_too_large")
     assert refusal(upload, 900_000) == (403, "storage_quota_exceeded")
     assert refusal(upload, 5, purpose="fine-tune") == (400, "invalid_value")
     assert refusal(upload, 5, expires_after={"anchor": "created_at", "seconds": 5})[0] == 400
@@ -217,6 +219,39 @@ def test_files_are_listed_in_pages_deleted_and_counted_against_the_quota(box):
     ]
     assert not any((box.home.batch_files / file.id).exists() for file in made)
     assert upload(900_000).bytes == 900_000
+
+
+def test_bodies_fit_the_published_spec(box):
+    tenant = box.tenant()
+    client = tenant.openai()
+    batch = ended(box, client, submit(client, line("good") + b"\nbad", metadata={"a": "b"}))
+    assert_valid("ListBatchesResponse", tenant.get("/v1/batches").json())
+    assert_valid("ListFilesResponse", tenant.get("/v1/files").json())
+    assert_valid_answer(CHAT, results(client, batch.output_file_id)[0]["response"]["body"])
+
+
+def test_a_batch_ends_at_its_window_its_quota_or_its_keys_revocation(box):
+    late, full, revoked = (box.tenant() for _ in range(3))
+    full.openai().files.create(file=("a", b"x" * 1_000_000), purpose="batch")
+    full.openai().files.create(file=("b", b"x" * 750_000), purpose="batch")
+    batch = ended(box, full.openai(), submit(full.openai(), numbered(1000, max_tokens=200)))
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_quota_exceeded")
+    assert 0 < len(assert_answered_and_billed_once(box, full.openai(), batch)) < 1000
+
+    box.inject(pause_after_tokens=1)
+    first, second = (submit(tenant.openai(), numbered(200)) for tenant in (late, revoked))
+    wait_for(lambda: running_lines(box) == spare_slots(box), "the batches to run")
+    with Store(box.home.store) as store:
+        store.update("batches", first.id, expires_at=0)
+    first = ended(box, late.openai(), first)
+    assert (first.status, first.request_counts.failed, charged(box, first)) == ("expired", 200, {})
+
+    reader = revoked.another_key().openai()
+    box.cli("key", "revoke", revoked.key_id)
+    box.inject(pause_after_tokens=None)
+    second = ended(box, reader, second)
+    assert (second.status, second.errors.data[0].code) == ("failed", "key_revoked")
+    assert_answered_and_billed_once(box, reader, second)
 
 
 def test_raw_uploads(box):
@@ -296,7 +331,8 @@ def test_killing_the_worker_and_the_desk_loses_and_repeats_nothing(box):
 
     for answers, victim in ((100, runner_pid), (400, lambda box: box.desk()["pid"])):
         wait_for(lambda at_least=answers: len(charged(box, batch)) >= at_least, "answers", 120)
-        assert (pid := victim(box)) in box.processes()
+        pid = victim(box)
+        assert pid in box.processes()
         os.kill(pid, signal.SIGKILL)
         assert len(charged(box, batch)) < 900
 

@@ -5,11 +5,10 @@ import json
 from tests.support.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
-ENDED = ("completed", "failed", "expired", "cancelled")
 
 
-def line(custom_id, prompt=None, url=CHAT, **fields):
-    messages = [{"role": "user", "content": prompt or f"Say {custom_id}."}]
+def line(custom_id, said=None, url=CHAT, **fields):
+    messages = [{"role": "user", "content": said or f"Say {custom_id}."}]
     usual = {"messages": messages, "max_tokens": 4} if url == CHAT else {}
     body = {"model": "sim-chat", **usual, **fields}
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}).encode()

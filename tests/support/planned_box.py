@@ -43,6 +43,7 @@ class PlannedBox:
         self.gateway_up = True
         self.clients = Counter()
         self.arrivals = Counter()
+        self.batch_lines = Counter()
         self.engines = {}
         self.started, self.drained, self.events = [], [], []
         self.fewest_ready = {}
@@ -140,6 +141,7 @@ class PlannedBox:
             shed=0,
             service_seconds=5.0,
             kv_use=None,
+            batch_waiting=self.batch_lines[facts.name],
         )
         return structs.replace(facts, loads={"desk": load} if self.gateway_up else {})
 

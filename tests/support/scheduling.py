@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from appliance.admission.scheduler import Dispatch, EngineInfo, Job, PoolScheduler, Shed
+from appliance.admission.scheduler import Abort, Dispatch, EngineInfo, Job, PoolScheduler, Shed
 from appliance.admission.tuning import QueueSettings
 
 
@@ -14,6 +14,8 @@ class Driver:
         # The engine of each running job, in order of dispatch.
         self.running = {}
         self.dispatches, self.shed, self.quarantined = [], {}, []
+        # They count as running until they are finished.
+        self.aborted = []
         self._ids = count(1)
         self._size = (slots, kv_tokens)
         self._pool = {"reservations": {}, "can_grow": False, "cold_start_seconds": None}
@@ -92,5 +94,8 @@ class Driver:
                 assert decision.job_id not in self.shed
                 assert decision.job_id not in self.running
                 self.shed[decision.job_id] = decision
+            elif isinstance(decision, Abort):
+                assert self.jobs[decision.job_id].gives_way
+                self.aborted.append(decision.job_id)
             else:
                 self.quarantined.append(decision)
