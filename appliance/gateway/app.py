@@ -17,9 +17,16 @@ from appliance.gateway.cors import Cors
 from appliance.gateway.dialects import anthropic, responses
 from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.parts import inference_route
-from appliance.gateway.responses import AnyRequest, respond, respond_to_error, with_request_id, worker_of
+from appliance.gateway.responses import (
+    AnyRequest,
+    respond,
+    respond_to_error,
+    with_request_id,
+    worker_of,
+)
 from appliance.gateway.store_pool import StorePool
 from appliance.gateway.storefront import marketplace_routes, page_routes
+from appliance.gateway.storefront.openapi.document import openapi
 from appliance.gateway.worker import Worker
 from appliance.protocol.errors import api_error
 from appliance.protocol.field_policy import Endpoint
@@ -45,6 +52,7 @@ def create_app(worker: Worker) -> Litestar:
             *(route for part in parts for route in part.routes),
             live,
             ready,
+            openapi,
             *model_routes.ROUTES,
             *account_routes.ROUTES,
             *key_routes.ROUTES,

@@ -1,6 +1,7 @@
 """The models that the caller can use. To it, others do not exist."""
 
 from litestar import Response, get
+from litestar.params import FromPath
 
 from appliance.gateway.responses import AnyRequest, holder_of, respond, worker_of
 from appliance.gateway.storefront.listings import card, listing_of, listings_for
@@ -15,7 +16,7 @@ async def list_models(request: AnyRequest) -> Response[bytes]:
 
 
 @get("/v1/models/{name:path}")
-async def show_model(request: AnyRequest, name: str) -> Response[bytes]:
+async def show_model(request: AnyRequest, name: FromPath[str]) -> Response[bytes]:
     worker = worker_of(request)
     listing = listing_of(worker.catalog, holder_of(request), name.removeprefix("/"))
     return respond(request, card(listing, worker.settings))
