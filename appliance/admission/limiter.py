@@ -1,6 +1,7 @@
 """Requests a minute, tokens a minute and open streams, for a tenant and for each of its keys."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -45,14 +46,14 @@ class Allowance(Struct, frozen=True, array_like=True):
 class _Meter:
     """What one tenant, or one key, has in use."""
 
-    __slots__ = ("limits", "requests", "scope", "stream_seconds", "streams", "tokens")
+    __slots__ = ("elsewhere", "limits", "requests", "scope", "stream_seconds", "streams", "tokens")
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.limits = _UNCAPPED
         self.requests = Bucket()
         self.tokens = Bucket()
-        self.streams = 0
+        self.streams = self.elsewhere = 0
         self.stream_seconds = 0.0
 
     def update(self, now: float, limits: Limits) -> None:
@@ -66,9 +67,9 @@ class _Meter:
         limits, found = self.limits, []
         if limits.rpm and (wait := self.requests.seconds_until(1)):
             found.append(Refusal("rpm", self.scope, limits.rpm, wait))
-        if limits.streams and self.streams >= limits.streams:
+        if limits.streams and (streams := self.streams + self.elsewhere) >= limits.streams:
             least, most = _STREAM_RETRY_SECONDS
-            wait = self.stream_seconds * (self.streams - limits.streams + 1) / self.streams
+            wait = self.stream_seconds * (streams - limits.streams + 1) / streams
             found.append(
                 Refusal("streams", self.scope, limits.streams, min(max(wait, least), most))
             )
@@ -115,6 +116,8 @@ class Limiter:
     def __init__(self) -> None:
         # Tenants by their integer id, keys by their text id.
         self._meters: OrderedDict[int | str, _Meter] = OrderedDict()
+        # The streams that another desk has open, by the same ids.
+        self.elsewhere: Mapping[int | str, int] = {}
 
     def __len__(self) -> int:
         return len(self._meters)
@@ -180,6 +183,7 @@ class Limiter:
         if meter is None:
             meter = self._meters[name] = _Meter(scope)
         meter.update(now, limits)
+        meter.elsewhere = self.elsewhere.get(name, 0)
         return meter
 
 

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 import click
@@ -16,13 +16,14 @@ from appliance.host.home import Home
 from appliance.host.locks import Lock, is_held
 
 if TYPE_CHECKING:
+    from appliance.host.ports import Port
     from appliance.host.preparation import Prepared
     from appliance.host.settings import Settings
 
 
 @click.command()
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
-@click.option("--port", type=click.IntRange(1, 65535), help="On loopback. The default is 8000.")
+@click.option("--port", type=click.IntRange(1, 65535), help="The default is 8000.")
 @click.option(
     "--simulate",
     type=click.IntRange(1, 64),
@@ -50,25 +51,30 @@ def up(
       tokenbooth up --simulate 4
     """
     from appliance.host.backup.swap import finish_restore
-    from appliance.host.preparation import check_port, claim_port, prepare_box
+    from appliance.host.certificates import check_certificate
+    from appliance.host.ports import Port, check_admin_port, check_port
+    from appliance.host.preparation import prepare_box
+    from appliance.host.processes import forbid_core_dumps
     from appliance.host.settings import load_settings
 
     home, progress, stop = call.home, ProgressLine(), _StopSignals()
+    forbid_core_dumps()
     home.prepare()
     with _claim(home), ExitStack() as claims:
         if finish_restore(home):
             progress.say("Finished a restore that had been interrupted.")
         settings = load_settings(home)
-        port = port or settings.gateway.port
-        claims.enter_context(claim_port(port))
+        held = claims.enter_context(closing(Port(port, settings)))
+        check_admin_port(settings.network)
+        check_certificate(home, settings.network)
         try:
             prepared = prepare_box(
                 home, settings, models, simulate, progress, replace=replace, say=progress.say
             )
             # The first run takes minutes, in which the port may have been taken.
-            check_port(port)
+            check_port(held.number, settings.network.address)
             stop.interrupting = False
-            _serve(call, settings, prepared, port, progress, stop)
+            _serve(call, settings, prepared, held, progress, stop)
         finally:
             progress.clear()
     progress.say("Stopped.")
@@ -92,10 +98,12 @@ class _StopSignals:
 
 
 def _claim(home: Home) -> Lock:
+    from appliance.host.running import any_desk_lives
+
     if lock := Lock.take(home.lock("up")):
         # The children of an `up` that was killed outright stop by themselves.
         for _ in range(100):
-            if not (is_held(home.lock("controller")) or is_held(home.lock("admission"))):
+            if not (is_held(home.lock("controller")) or any_desk_lives(home)):
                 return lock
             time.sleep(0.1)
         lock.release()
@@ -109,7 +117,7 @@ def _serve(
     call: Invocation,
     settings: "Settings",
     prepared: "Prepared",
-    port: int,
+    port: "Port",
     progress: ProgressLine,
     stop: _StopSignals,
 ) -> None:
@@ -133,6 +141,7 @@ def _serve(
                 device=prepared.device,
                 gpus=len(prepared.gpus),
                 models=prepared.models,
+                embedding_models=prepared.embedding_models,
                 currency=settings.billing.currency,
                 tenant=first.name if first else None,
                 key=first.key if first else None,

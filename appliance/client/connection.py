@@ -64,7 +64,7 @@ class Connection:
         """Raises for a URL. Whoever turns to the home after a failed call gets that failure."""
         if self._home is None:
             raise self._silence or Invalid(
-                f"This needs the box's own files, which {self.url} does not give. Run it on the box."
+                f"This needs the box's own files, which {self.url} does not give. Run it there."
             )
         return self._home
 

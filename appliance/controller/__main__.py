@@ -16,7 +16,8 @@ from appliance.errors import Conflict, TokenboothError
 from appliance.host.home import Home
 from appliance.host.locks import Lock
 from appliance.host.processes import forbid_core_dumps, notify_systemd
-from appliance.host.settings import Settings, running_settings
+from appliance.host.running import starting_settings
+from appliance.host.settings import Settings
 from appliance.observe.logs import log_to_stderr, set_level
 from appliance.store.database import Store
 
@@ -28,7 +29,7 @@ _WATCHDOG_SECONDS = 5.0
 
 def main(home: Home) -> int:
     forbid_core_dumps()
-    settings = running_settings(home)
+    settings = starting_settings(home)
     set_level(settings.logs.level)
     Store(home.store).close()
     home.prepare()

@@ -11,7 +11,7 @@ from litestar import Litestar
 from appliance.host.certificates import WATCH_SECONDS, Certificate, CertificateFiles
 from appliance.host.home import Home
 from appliance.host.network_tuning import NetworkSettings
-from appliance.host.ports import check_port
+from appliance.host.ports import check_admin_port
 
 _CALLS_END_SECONDS = 5.0
 
@@ -25,8 +25,7 @@ class AdminServers:
         self._files = CertificateFiles.of(home, network) if network.admin_port else None
         self._certificate = self._files.load() if self._files else None
         self._serving: dict[Server, asyncio.Task[None]] = {}
-        if network.admin_port:
-            check_port(network.admin_port, network.admin_address, "`admin_port` under [network]")
+        check_admin_port(network)
 
     async def run(self) -> None:
         """Until cancelled, or until a server fails."""

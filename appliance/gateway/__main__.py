@@ -1,87 +1,42 @@
-"""The root of the gateway's processes: `python -m appliance.gateway HOME PORT`.
+"""The root of the gateway's processes: `python -m appliance.gateway HOME [PORT]`.
 
-It starts the desk, then lets Granian keep the workers. Without the desk, it stops.
+It starts the desk, then lets Granian keep the workers. Without the desk, it stops. If a gateway is
+already serving the home, this one takes over from it.
 """
 
-import logging
-import math
 import os
-import resource
 import secrets
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
 
-from granian.constants import Interfaces, Loops
-from granian.log import LogLevels
-from granian.server import MPServer
-from litestar import Litestar
-
+from appliance.errors import TokenboothError
 from appliance.gateway.app import create_app
+from appliance.gateway.doorway import Doorway, TrustedProxies
+from appliance.gateway.handover import Offer, Predecessor, url_file
+from appliance.gateway.parts import with_shortcut
+from appliance.gateway.server import Server
 from appliance.gateway.worker import Worker
+from appliance.host.certificates import CertificateFiles
 from appliance.host.home import Home
-from appliance.host.settings import Settings, running_settings
+from appliance.host.locks import Lock
+from appliance.host.private_files import write_private
+from appliance.host.processes import allow_most_open_files, forbid_core_dumps, notify_systemd
+from appliance.host.running import REPLACED, starting_settings, worker_count
 from appliance.observe.logs import log_to_stderr, set_level
-from appliance.tenants.salts import read_master_secret
-
-log = logging.getLogger("appliance.gateway")
-
-HOST = "127.0.0.1"
-# Granian's own default of 1,024 is filled by idle keep-alive connections too.
-_CONNECTIONS_A_WORKER = 32_768
-_CORES_A_WORKER = 8
-_MOST_DEFAULT_WORKERS = 8
-_CUT_SECONDS = 3
+from appliance.tenants.salts import SECRET_BYTES, credential, read_master_secret
 
 
-class _Server(MPServer):
-    def __init__(self, settings: Settings, port: int, desk: subprocess.Popen[bytes]) -> None:
-        cores = len(os.sched_getaffinity(0))
-        by_cores = min(max(1, cores // _CORES_A_WORKER), _MOST_DEFAULT_WORKERS)
-        super().__init__(
-            "appliance.gateway",
-            address=HOST,
-            port=port,
-            interface=Interfaces.ASGI,
-            loop=Loops.uvloop,
-            workers=settings.gateway.workers or by_cores,
-            websockets=False,
-            backlog=4096,
-            backpressure=_CONNECTIONS_A_WORKER,
-            respawn_failed_workers=True,
-            respawn_interval=0,
-            workers_kill_timeout=math.ceil(settings.gateway.drain_seconds) + _CUT_SECONDS,
-            log_level=LogLevels.warning,
-            # Through our own formatter, which leaves an exception's text out.
-            log_dictconfig={"loggers": {"_granian": {"handlers": [], "propagate": True}}},
-        )
-        self._desk = desk
-        self.on_startup(threading.Thread(target=self._stop_with_desk, daemon=True).start)
-
-    def signal_handler_interrupt(self, *args: object, **kwargs: object) -> None:
-        self._desk.send_signal(signal.SIGTERM)
-        self._stop()
-
-    def _stop(self) -> None:
-        super().signal_handler_interrupt()  # type: ignore[no-untyped-call]
-
-    def _stop_with_desk(self) -> None:
-        if self._desk.wait():
-            log.error("The desk died (status %d), so the gateway stops.", self._desk.returncode)
-        self.workers_kill_timeout = _CUT_SECONDS
-        self._stop()
-
-
-def _keep_from_workers(desk_input: IO[bytes]) -> None:
+def _keep_from_workers(only_ours: ExitStack) -> None:
     """Workers are forked. One that kept the desk's input open would keep the desk alive after we
     are killed, and one that kept our signal handlers would ignore a stop while it starts."""
     stops = {signal.SIGINT, signal.SIGTERM}
 
     def in_worker() -> None:
-        desk_input.close()
+        only_ours.close()
         for number in stops:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
@@ -93,35 +48,74 @@ def _keep_from_workers(desk_input: IO[bytes]) -> None:
     )
 
 
-def main(root: str, port: str) -> int:
-    log_to_stderr("gateway")
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+def _read_secret(home: Home) -> bytes:
+    """systemd copies the file whatever its mode, and hands over a filler when it is missing.
+    In both cases it is the file that must be complained of."""
+    if handed := credential():
+        exposed = home.master_secret.exists() and home.master_secret.stat().st_mode & 0o077
+        if exposed or handed.stat().st_size != SECRET_BYTES:
+            del os.environ["CREDENTIALS_DIRECTORY"]
+    return read_master_secret(home.master_secret)
+
+
+def main(root: str, chosen_port: str | None = None) -> int:
     home = Home(Path(root))
-    settings, master_secret = running_settings(home), read_master_secret(home.master_secret)
+    settings, master_secret = starting_settings(home), _read_secret(home)
     set_level(settings.logs.level)
+    network, port = settings.network, int(chosen_port or settings.gateway.port)
+    url = network.local_url(port)
+
+    # One gateway starts at a time, so that each has one predecessor.
+    starting, only_ours = ExitStack(), ExitStack()
+    only_ours.push(starting).enter_context(Lock.wait(home.lock("gateway-start")))
+    predecessor = Predecessor(home)
+    starting.callback(predecessor.close)
+    listeners = predecessor.listeners(network.address, port, worker_count(home, settings))
+
     desk_id = secrets.token_hex(6)
     desk_socket = home.sockets / f"desk-{desk_id}"
-    arguments = [root, desk_id, str(desk_socket), f"http://{HOST}:{port}"]
+    arguments = [root, desk_id, str(desk_socket), url]
     command = [sys.executable, "-P", "-m", "appliance.gateway.desk", *arguments]
+
+    def take_over(server: Server) -> None:
+        write_private(url_file(home), url.encode())
+        predecessor.retire()
+        offer = Offer(home)
+        only_ours.callback(offer.close)
+        server.on_stop = offer.withdraw
+        threading.Thread(target=offer.wait, args=[listeners, server.make_way], daemon=True).start()
+        starting.close()
+        desk.send_signal(signal.SIGUSR2)
+
+    def load_app() -> Doorway:
+        worker = Worker(home, settings, master_secret, desk_socket)
+        proxies = TrustedProxies(network.trusted_proxies)
+        app = with_shortcut(create_app(worker), worker)
+        return Doorway(app, home, proxies, server.cues, worker.retiring)
 
     # Leaving this block closes the desk's input, and waits for it to settle what is left.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as desk:
         assert desk.stdin is not None
         assert desk.stdout is not None
-        _keep_from_workers(desk.stdin)
-
-        def load_app() -> Litestar:
-            return create_app(Worker(home, settings, master_secret, desk_socket))
-
+        only_ours.callback(desk.stdin.close)
+        _keep_from_workers(only_ours)
         try:
-            if desk.stdout.readline():
-                _Server(settings, int(port), desk).serve(target_loader=load_app, wrap_loader=False)
+            if not desk.stdout.readline():
+                return 1
+            files = CertificateFiles.of(home, network)
+            server = Server(settings, listeners, files, desk, take_over)
+            server.serve(target_loader=load_app, wrap_loader=False)
         finally:
             desk_socket.unlink(missing_ok=True)
-    return 1 if desk.returncode else 0
+    return REPLACED if server.was_replaced else 1 if desk.returncode else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    log_to_stderr("gateway")
+    forbid_core_dumps()
+    allow_most_open_files()
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except TokenboothError as error:
+        notify_systemd(f"STATUS={error}")
+        sys.exit(f"tokenbooth: {error}")

@@ -5,20 +5,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from appliance.errors import Conflict
+from appliance.host.network_tuning import NetworkSettings
+from appliance.host.settings import Settings
 
-_BACKLOG = 4096
+BACKLOG = 4096
 
 
-@contextmanager
-def claim_port(port: int, address: str = "127.0.0.1") -> Iterator[None]:
-    """Against another `up` that is not listening yet. The kernel frees the name when we end."""
+class Port:
+    """The gateway's, as `up` holds it against another `up` that is not listening yet."""
+
+    def __init__(self, chosen: int | None, settings: Settings) -> None:
+        """`chosen` wins over the settings, also after a restart."""
+        self._chosen = chosen
+        self.number = chosen or settings.gateway.port
+        self._claim = _claim(self.number, settings.network.address)
+
+    @contextmanager
+    def moving(self, settings: Settings) -> Iterator[int]:
+        """Gives the port for these settings, which is ours from then on unless the block fails."""
+        if (number := self._chosen or settings.gateway.port) == self.number:
+            yield number
+            return
+        with _claim(number, settings.network.address) as claim:
+            yield number
+            self._claim.close()
+            self.number, self._claim = number, claim.dup()
+
+    def close(self) -> None:
+        self._claim.close()
+
+
+def _claim(port: int, address: str) -> socket.socket:
+    """The kernel frees the name when we end."""
     with socket.socket(socket.AF_UNIX) as claim:
         try:
             claim.bind(f"\0tokenbooth-port-{port}")
         except OSError as error:
             raise Conflict(f"Another box has port {port}. Choose another with --port.") from error
         check_port(port, address)
-        yield
+        return claim.dup()
+
+
+def check_admin_port(network: NetworkSettings) -> None:
+    if network.admin_port:
+        check_port(network.admin_port, network.admin_address, "`admin_port` under [network]")
 
 
 def check_port(port: int, address: str = "127.0.0.1", setting: str = "--port") -> None:
@@ -26,12 +56,11 @@ def check_port(port: int, address: str = "127.0.0.1", setting: str = "--port") -
     _bound(address, port, setting, shared=False).close()
 
 
-def listen(address: str, port: int) -> socket.socket:
+def shared_socket(address: str, port: int) -> socket.socket:
     """One of a group of sockets, among which the kernel spreads new connections."""
     listener = _bound(address, port, "`port` under [gateway]", shared=True)
     # Connections inherit it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.listen(_BACKLOG)
     listener.setblocking(False)
     return listener
 

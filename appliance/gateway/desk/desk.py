@@ -18,6 +18,7 @@ from appliance.gateway.catalog import Catalog
 from appliance.gateway.desk import faults
 from appliance.gateway.desk.catalog_reader import read_update
 from appliance.gateway.desk.clerk import Clerk
+from appliance.gateway.desk.elsewhere import OtherDesks
 from appliance.gateway.desk.moment import Moment
 from appliance.gateway.desk.outbox import Outbox
 from appliance.gateway.desk.pools import Pools
@@ -64,11 +65,13 @@ class Desk:
             self._pools,
             self._reports,
             settings.queue.wait_seconds,
+            settings.batches.discount_percent,
         )
+        self._others = OtherDesks(store, me.id, is_alive)
         self._report_due = self._chores_due = self._retry_due = -math.inf
         # The revision that workers have been sent, and the one that the store says so of.
         self._sent_revision = self._reported_revision = 0
-        self._stopping = False
+        self._stopping = self._retiring = False
 
     @property
     def pending_settlements(self) -> int:
@@ -95,6 +98,17 @@ class Desk:
         self._sent_revision = self._catalog.revision
         return self._clerk.announce(now)
 
+    def stand_by(self, now: Moment, joined: Sequence[int]) -> Outbox:
+        """Until it may admit: keeps workers informed, and writes nothing."""
+        self._decide(now, [(worker, Joined()) for worker in joined])
+        self._sent_revision = self._catalog.revision
+        return self._clerk.announce(now)
+
+    def retire(self) -> None:
+        """Workers are to take no new work. What they have begun is still admitted and settled."""
+        self._retiring = True
+        self._clerk.outbox.to_all.append(messages.Retiring())
+
     def cut_everything(self) -> None:
         """The time for draining is over."""
         self._stopping = True
@@ -103,6 +117,7 @@ class Desk:
         clerk = self._clerk
         with contextlib.suppress(StoreUnavailable):
             self._follow_store(now)
+            self._count_other_desks(now, inbox)
         for worker, message in inbox:
             match message:
                 case messages.Admit():
@@ -117,6 +132,8 @@ class Desk:
                     clerk.retry(now, message)
                 case Joined():
                     clerk.outbox.to_worker[worker].append(self._catalog.whole())
+                    if self._retiring:
+                        clerk.outbox.to_worker[worker].append(messages.Retiring())
                 case Left():
                     clerk.worker_died(now, worker)
         clerk.schedule(now)
@@ -139,6 +156,12 @@ class Desk:
             self._chores_due = now.seconds + _REPORT_SECONDS
             self._clerk.limiter.forget_idle(now.seconds)
             self._pools.observe(now, self._store)
+
+    def _count_other_desks(self, now: Moment, inbox: Inbox) -> None:
+        admitting = any(isinstance(message, messages.Admit) for _, message in inbox)
+        if elsewhere := self._others.recount(now, admitting=admitting):
+            self._clerk.limiter.elsewhere = elsewhere.streams
+            self._pools.count_elsewhere(elsewhere.by_engine)
 
     def _must_report(self, now: Moment) -> bool:
         return now.seconds >= self._report_due or self._sent_revision != self._reported_revision

@@ -1,6 +1,7 @@
 """A scheduler for each pool, kept in step with the catalog and with the engines' own figures."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -75,6 +76,10 @@ class Pools:
                     now.seconds, engine.id, reading.running, reading.waiting, reading.kv_use
                 )
         self._last_reading = {reading.engine_id: reading.seen_at for reading in readings}
+
+    def count_elsewhere(self, open_by_engine: Mapping[int, int]) -> None:
+        for scheduler in self.schedulers.values():
+            scheduler.count_elsewhere(open_by_engine)
 
     def loads(self, now: Moment) -> dict[int, PoolLoad]:
         return {pool_id: each.load(now.seconds) for pool_id, each in self.schedulers.items()}

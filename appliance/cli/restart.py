@@ -1,0 +1,48 @@
+"""`tokenbooth restart`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from appliance.cli.common import Invocation, with_invocation
+from appliance.cli.progress import ProgressLine
+from appliance.errors import Conflict
+from appliance.host.locks import is_held
+
+if TYPE_CHECKING:
+    from appliance.host.restarts import Restarted
+
+
+@click.command()
+@with_invocation
+def restart(call: Invocation) -> None:
+    """Restart the gateway and the controller with the settings as they are now.
+
+    No connection is refused and no stream is cut: the old gateway finishes its requests beside the
+    new one, and stays if the new one does not start. Engines keep running.
+
+    \b
+    Example:
+      tokenbooth restart
+    """
+    from appliance.host import restarts
+
+    home, progress = call.home, ProgressLine()
+    try:
+        if is_held(home.lock("up")):
+            restarts.settings_for_restart(home)
+            progress("Starting a new gateway, and then a new controller")
+            done = restarts.ask_up(home)
+        else:
+            raise Conflict(
+                f"No box is running in {home.root}. Start it with `tokenbooth up`, "
+                "or name another home with --home."
+            )
+    finally:
+        progress.clear()
+    call.show(done, lambda: restart_text(done))
+
+
+def restart_text(done: "Restarted") -> str:
+    finishing = f" The old one is finishing {done.finishing:,} requests." if done.finishing else ""
+    return f"A new gateway serves {done.url} (pid {done.gateway_pid}).{finishing}"
