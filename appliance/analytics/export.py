@@ -38,7 +38,7 @@ def writing(home: Home, now: clock.Micros) -> Iterator[Writer]:
         with closing(Writer(folder, home.run / "export", progress, now)) as writer:
             yield writer
         if (after := msgspec.json.encode(writer.progress)) != before:
-            folder.publish(folder.progress, after)
+            folder.publish(folder.progress, {0: after})
 
 
 def export(home: Home, store: Store, now: clock.Micros) -> bool:
@@ -139,7 +139,7 @@ def _write_views(folder: UsageFolder) -> None:
     """Last, so that a folder which has them has a file for each."""
     views = (shipped_folder("state") / "views.sql").read_bytes()
     if not folder.views.exists() or folder.views.read_bytes() != views:
-        folder.publish(folder.views, views)
+        folder.publish(folder.views, {0: views})
 
 
 def _is_of_this_store(progress: Progress, store: Store) -> bool:

@@ -12,6 +12,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,8 +78,8 @@ class UsageFolder:
         except (FileNotFoundError, msgspec.DecodeError):
             return Progress()
 
-    def publish(self, path: Path, content: bytes) -> None:
-        """Call it with the export's lock. The file is on the disk when this returns."""
+    def publish(self, path: Path, pieces: Mapping[int, bytes]) -> None:
+        """Bytes by their offset. Call it with the export's lock. On return, it is on the disk."""
         self._make(path.parent)
         draft = self.root / ".draft"
         draft.unlink(missing_ok=True)
@@ -90,7 +91,9 @@ class UsageFolder:
             except OSError:
                 descriptor, named = os.open(draft, os.O_CREAT | os.O_WRONLY, 0o640), True
             with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
+                for offset, piece in sorted(pieces.items()):
+                    file.seek(offset)
+                    file.write(piece)
                 file.flush()
                 share(descriptor, os.fstat(root).st_gid)
                 os.fsync(descriptor)

@@ -12,9 +12,16 @@ from appliance.store.database import Store
 _DEFAULTS = {
     **dict.fromkeys(("rollout_id", "adapter_id", "engine_id", "batch_id", "error_code")),
     **dict.fromkeys(("queue_us", "first_token_us", "duration_us", "tool_calls_valid")),
-    "tier": "shared", "model_id": 0, "arm": "champion", "endpoint": "chat", "streamed": True,
-    "cached_tokens": 0, "estimated": False,
-    "outcome": "completed", "status": 200, "finish_reason": "stop",
+    "tier": "shared",
+    "model_id": 0,
+    "arm": "champion",
+    "endpoint": "chat",
+    "streamed": True,
+    "cached_tokens": 0,
+    "estimated": False,
+    "outcome": "completed",
+    "status": 200,
+    "finish_reason": "stop",
 }
 _REQUIRED = (
     *("id", "tenant_id", "key_id", "model", "pool_id", "price_id", "admitted_at"),

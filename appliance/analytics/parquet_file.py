@@ -1,8 +1,9 @@
 """A Parquet file that can be replaced under its readers.
 
-DuckDB and Polars read a file's footer, and later open the file again for its data. So each new
-version keeps, at the same offsets, every byte that a footer of the last `GRACE` pointed to. New
-row groups go into whatever room that leaves. The footer's numbers are those of parquet.thrift.
+A reader takes a file's size, later its footer, and later still opens it again for the data. So
+each new version keeps, at the same offsets, every byte that a reader of the last `GRACE` may ask
+for, and is never shorter. New row groups go into whatever room that leaves, and what nobody needs
+is a hole, which takes no disk. The footer's numbers are those of parquet.thrift.
 """
 
 import copy
@@ -20,6 +21,8 @@ from appliance.errors import Unavailable
 GRACE: Micros = 15 * MINUTE
 
 _MAGIC = b"PAR1"
+# So that few versions need to grow, and keep a footer for it.
+_HEADROOM = 64 * 1024
 _NOTES_KEY = b"tokenbooth"
 # Fields of FileMetaData.
 _SCHEMA, _FILE_ROWS, _GROUPS, _KEY_VALUES = 2, 3, 4, 5
@@ -39,7 +42,7 @@ class DamagedFile(Unavailable):
 class Notes(msgspec.Struct, frozen=True):
     # The highest `seq` that was ever in the file.
     last_seq: int = 0
-    # Bytes that only earlier footers point to: start, end, and since when.
+    # Bytes that only earlier versions need: start, end, and since when.
     retired: tuple[tuple[int, int, Micros], ...] = ()
 
 
@@ -89,7 +92,7 @@ class ParquetFile:
         if not (content.startswith(_MAGIC) and content.endswith(_MAGIC)):
             raise DamagedFile(path, "it is not whole")
         try:
-            footer = thrift.decode(content[-8 - int.from_bytes(content[-8:-4], "little") : -8])
+            footer = thrift.decode(content[_footer_start(content) : -8])
             groups = [RowGroup.of(fields) for fields in footer[_GROUPS][1][1]]
             pairs = footer[_KEY_VALUES][1][1] if _KEY_VALUES in footer else []
             text = next((pair[2][1] for pair in pairs if pair[1][1] == _NOTES_KEY), b"{}")
@@ -102,13 +105,12 @@ class ParquetFile:
         return sum(group.rows for group in self.groups)
 
     @property
-    def is_at_front(self) -> bool:
-        """It has one row group at most, with nothing before it."""
-        return [group.start for group in self.groups] in ([], [len(_MAGIC)])
+    def is_packed(self) -> bool:
+        return len(self.groups) <= 1 and not self.notes.retired
 
     @property
-    def is_packed(self) -> bool:
-        return self.is_at_front and not self.notes.retired
+    def footer_span(self) -> tuple[int, int]:
+        return _footer_start(self.content), len(self.content)
 
     def without_rows(self) -> Self:
         return replace(self, groups=[])
@@ -119,22 +121,37 @@ class ParquetFile:
 
 def next_version(
     old: ParquetFile | None, keep: int, new: ParquetFile, now: Micros, last_seq: int = 0
-) -> bytes:
-    """The first `keep` row groups of `old`, followed by those of `new`."""
-    if keep and not (old and old.has_schema_of(new)):
+) -> dict[int, bytes]:
+    """The first `keep` row groups of `old` and then those of `new`, as bytes by their offset."""
+    if old is None:
+        pieces, footer, end = _arrange(b"", [], Notes(last_seq), new)
+        return pieces | {end: footer}
+    if keep and not old.has_schema_of(new):
         raise ValueError("row groups of two schemas cannot share a file")
-    earlier, notes = (old.groups, old.notes) if old else ([], Notes())
-    groups = earlier[:keep]
-    retired = [span for span in notes.retired if now - span[2] < GRACE]
-    retired += [(group.start, group.end, now) for group in earlier[keep:]]
-    taken = [(group.start, group.end) for group in groups] + [span[:2] for span in retired]
-    body = bytearray(old.content[: max(end for _, end in taken)] if old and taken else _MAGIC)
+    retired = [span for span in old.notes.retired if now - span[2] < GRACE]
+    retired += [(group.start, group.end, now) for group in old.groups[keep:]]
+    notes = Notes(max(last_seq, old.notes.last_seq), tuple(retired))
+    pieces, footer, end = _arrange(old.content, old.groups[:keep], notes, new)
+    if end + len(footer) <= len(old.content):
+        return pieces | {len(old.content) - len(footer): footer}
+    # It must grow, and whoever has its old size will look for a footer there.
+    notes = Notes(notes.last_seq, (*retired, (*old.footer_span, now)))
+    pieces, footer, end = _arrange(old.content, old.groups[:keep], notes, new)
+    return pieces | {end + _HEADROOM: footer}
+
+
+def _arrange(
+    content: bytes, kept: list[RowGroup], notes: Notes, new: ParquetFile
+) -> tuple[dict[int, bytes], bytes, int]:
+    """The pieces before the footer, the footer, and where the pieces end."""
+    groups = list(kept)
+    taken = [(group.start, group.end) for group in kept] + [span[:2] for span in notes.retired]
+    pieces = {0: _MAGIC} | {start: content[start:end] for start, end in taken}
     for group in new.groups:
         placed = group.moved_to(_first_room(taken, group.end - group.start))
-        body[placed.start : placed.end] = new.content[group.start : group.end]
+        pieces[placed.start] = new.content[group.start : group.end]
         taken.append((placed.start, placed.end))
         groups.append(placed)
-    notes = Notes(max(last_seq, notes.last_seq), tuple(retired))
     pair = {1: (thrift.BINARY, _NOTES_KEY), 2: (thrift.BINARY, msgspec.json.encode(notes))}
     footer = thrift.encode(
         new.footer
@@ -144,7 +161,12 @@ def next_version(
             _KEY_VALUES: (thrift.LIST, (thrift.STRUCT, [pair])),
         }
     )
-    return b"".join([body, footer, len(footer).to_bytes(4, "little"), _MAGIC])
+    footer += len(footer).to_bytes(4, "little") + _MAGIC
+    return pieces, footer, max((end for _, end in taken), default=len(_MAGIC))
+
+
+def _footer_start(content: bytes) -> int:
+    return len(content) - 8 - int.from_bytes(content[-8:-4], "little")
 
 
 def _first_room(taken: list[tuple[int, int]], size: int) -> int:

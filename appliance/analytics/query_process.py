@@ -91,7 +91,9 @@ def _run(order: Order) -> list[ResultColumn]:
         temp_directory="",
         autoload_known_extensions="false",
     )
-    folders = [duck.literal(f"{Path(name).resolve()}/") for name in (order.usage, order.scratch)]
+    usage = Path(order.usage).resolve()
+    # DuckDB checks a pattern as it is written, and then each file that it matches.
+    folders = [duck.literal(usage), duck.exact(usage), duck.literal(Path(order.scratch).resolve())]
     db.execute(
         f"""SET allowed_directories = [{", ".join(folders)}]; SET enable_external_access = false;
             SET python_enable_replacements = false; SET lock_configuration = true"""

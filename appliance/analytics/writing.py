@@ -75,16 +75,14 @@ class Writer:
         self._write(path, old, 0, self._encode(self.query_of(source, lines)))
 
     def pack(self, path: Path) -> None:
-        """One step, for a file that has rested: merge, move to the front, or cut off the rest."""
+        """One step, for a file that has rested: merge its row groups, or drop what is retired."""
         old = ParquetFile.read(path)
         if len(old.groups) > 1:
             self._merge(path, old, 0)
         elif old.is_packed:
             self.progress.loose.pop(self.folder.name(path), None)
-        elif old.is_at_front:
-            self._write(path, old, 1, old.without_rows())
         else:
-            self._write(path, old, 0, old)
+            self._write(path, old, len(old.groups), old.without_rows())
 
     def _merge_tail(self, path: Path, sizes: list[int]) -> None:
         """Only groups of a like size, so that a row is rewritten a few times and no more."""

@@ -64,7 +64,11 @@ def _text(made: "Backup") -> str:
     lines = [
         ("Backup", f"{made.file} ({made.bytes / 10**6:,.2f} MB)"),
         ("As of", f"{made.made_at:%Y-%m-%dT%H:%M:%SZ}"),
-        ("Holds", ", ".join(made.files)),
+        (
+            "Holds",
+            ", ".join(made.files)
+            + f", {made.usage_files:,} files of usage" * bool(made.usage_files),
+        ),
         (
             "Books",
             f"{'balanced' if books.balanced else 'NOT BALANCED'}; tenants: {books.tenants:,}, "

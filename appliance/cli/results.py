@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import json
 import math
 import os
@@ -134,13 +135,8 @@ def _rows(relation: "Relation") -> Iterator[tuple[Any, ...]]:
     kinds = [duck.retyped(str(kind), _PLAIN_TYPES) for kind in relation.types]
     if kinds != [str(kind) for kind in relation.types]:
         relation = relation.project(", ".join(f"#{n}::{kind}" for n, kind in enumerate(kinds, 1)))
-
-    def batches(batch: list[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-        while batch:
-            yield from batch
-            batch = relation.fetchmany(10_000)
-
-    return batches(relation.fetchmany(10_000))
+    rows = iter(relation.iter_rows())
+    return itertools.chain(list(itertools.islice(rows, _TABLE_ROWS)), rows)
 
 
 def _text(value: object) -> str | None:

@@ -133,7 +133,7 @@ def test_a_wrong_passphrase_or_an_altered_file_is_refused(used, file):
         ({"models/extra.toml": b""}, "not as its index lists"),
         ({"backup.json": None}, "not a Tokenbooth backup"),
         ({"backup.json": b"{"}, "is damaged"),
-        ({"backup.json": json.dumps({"format": 2, "release": "9.0"}).encode()}, "Upgrade"),
+        ({"backup.json": json.dumps({"format": 99, "release": "9.0"}).encode()}, "Upgrade"),
     ],
 )
 def test_members_are_held_to_the_index(used, file, changes, words):

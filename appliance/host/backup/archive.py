@@ -5,7 +5,6 @@ import hashlib
 import io
 import os
 import re
-import shutil
 import tarfile
 import tempfile
 import zlib
@@ -28,6 +27,7 @@ FORMAT = 2
 STORE = "control.db"
 
 _INDEX, _SEALED = "backup.json", "secrets.sealed"
+_HOLE = bytes(16 * 1024)
 _LARGEST_HEAD = 128 * 2**20
 # Names become paths in the home, so these are the only ones that are ever unpacked.
 _NAME = re.compile(
@@ -115,7 +115,7 @@ def unpack(path: Path, head: Head, folder: Path) -> None:
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             file.touch(mode=0o600, exist_ok=False)
             with file.open("wb") as output:
-                shutil.copyfileobj(_content(tar, info), output)
+                _copy_with_holes(_content(tar, info), output)
             if describe(file) != member:
                 raise _damaged(path, f"{info.name} does not match its digest")
         if awaited:
@@ -123,6 +123,16 @@ def unpack(path: Path, head: Head, folder: Path) -> None:
         # gzip compares its checksum only at the very end.
         while packed.read(2**20):
             pass
+
+
+def _copy_with_holes(content: IO[bytes], output: IO[bytes]) -> None:
+    """The usage folder's files have them."""
+    while block := content.read(len(_HOLE)):
+        if block == _HOLE:
+            output.seek(len(block), os.SEEK_CUR)
+        else:
+            output.write(block)
+    output.truncate()
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def make_backup(
         path = _dated(destination, made_at) if destination.is_dir() else destination
         progress(f"Writing {path}")
         _check_destination(path, overwrite)
-        require_room(path.parent, sum(index.files[name].size for name in usage))
+        require_room(path.parent, sum((copy.root / n).stat().st_blocks * 512 for n in usage))
         archive.write_archive(path, archive.Head(index, index_bytes, sealed), copy.root)
     written = archive.describe(path)
     return Backup(

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from appliance import clock
+from appliance.analytics.export import export_last
 from appliance.billing.verification import Verification
 from appliance.errors import Conflict, Invalid
 from appliance.host.backup import archive, swap
@@ -96,6 +97,7 @@ def restore_backup(
             confirm(outcome)
             rehome(new, backup.head.index, backup.secrets, clock.now())
             aside = swap.commit(home)
+        export_last(home)
     return structs.replace(outcome, restored=True, kept_aside=str(aside) if aside else None)
 
 

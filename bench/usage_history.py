@@ -1,0 +1,199 @@
+"""Queries on years of usage against one plain Parquet file: `python -m bench.usage_history`.
+
+Records are generated inside DuckDB and written as packed files of the export's size and format.
+One file's worth also goes through the store and the live export, a round at a time. Times are CPU
+time, the median of interleaved runs, so compare the ratios.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import date, timedelta
+from pathlib import Path
+
+from appliance import clock
+from appliance.analytics import duck
+from appliance.analytics.export import compact, export
+from appliance.analytics.folder import UsageFolder
+from appliance.analytics.parquet_file import GRACE
+from appliance.analytics.sources import REQUESTS
+from appliance.analytics.views import open_usage
+from appliance.analytics.writing import FILE_ROWS, FORMAT
+from appliance.host.home import Home
+from appliance.store.database import Store
+
+FIRST_DAY, DAYS = date(2031, 1, 1), 300
+MONTH = """SELECT tenant, model, sum(cost_nano) FROM {} WHERE day >= '2031-01-01'
+           AND day < '2031-02-01' GROUP BY ALL ORDER BY ALL"""
+ONE_DAY = "SELECT tenant, model, sum(cost_nano) FROM {} WHERE day = '2031-01-15' GROUP BY ALL"
+
+# 200 tenants of very unequal size, with 3 keys each; 4 models; lengths and times spread over
+# decades; ids as the gateway mints them, with 74 random bits.
+_GENERATED = """
+    WITH drawn AS (
+        SELECT range + 1 AS seq, (200 * random() ** 3)::INT + 1 AS tenant_id,
+            floor(4 * random() ** 2)::INT + 1 AS model_id, random() AS luck,
+            {midnight} + floor((range - {first} + random()) * {gap})::BIGINT AS us,
+            exp(4 + 5 * random())::BIGINT AS prompt_tokens,
+            exp(2 + 5 * random())::BIGINT AS completion_tokens,
+            if(random() < 0.2, exp(8 + 6 * random()), 0)::BIGINT AS queue_us
+        FROM range({start}, {end})
+    ), timed AS (
+        SELECT *, if(random() < 0.5, floor(prompt_tokens * random() / 16) * 16, 0)::BIGINT AS cached,
+            queue_us + (20000 + prompt_tokens * 60 * random())::BIGINT AS first_token_us,
+            first_token_us + (completion_tokens * (15000 + 10000 * random()))::BIGINT AS duration_us,
+            printf('%012x', us // 1000) AS minted
+        FROM drawn
+    )
+    SELECT *, minted[:8] || '-' || minted[9:] || '-7' || (uuid()::VARCHAR)[16:] AS request_id,
+        DATE '{day}' AS day, make_timestamp(us) AS admitted_at,
+        make_timestamp(us + duration_us + (2000 * random())::INT) AS settled_at, false AS internal,
+        'tenant-' || tenant_id AS tenant, 'key-' || tenant_id || '-' || floor(3 * random())::INT AS key_id,
+        if(tenant_id % 9 = 0, 'reserved', 'shared') AS tier, 'model-' || model_id AS model,
+        '1' AS version, 'champion' AS arm, NULL AS rollout_id, NULL AS adapter_id, NULL AS adapter,
+        model_id AS pool_id, 'pool-' || model_id AS pool,
+        model_id * 2 + (random() < 0.5)::INT AS engine_id,
+        if(random() < 0.9, 'chat', 'completions') AS endpoint, random() < 0.7 AS streamed,
+        NULL AS batch_id, cached AS cached_tokens, false AS estimated, model_id AS price_id,
+        model_id * 350000000 AS input_nano, model_id * 65000000 AS cached_nano,
+        model_id * 1100000000::BIGINT AS output_nano,
+        model_id * ((prompt_tokens - cached) * 350 + cached * 65 + completion_tokens * 1100) AS cost_nano,
+        if(luck < 0.02, 499, 200) AS status, NULL AS error_code,
+        if(luck < 0.02, NULL, if(luck < 0.2, 'length', 'stop')) AS finish_reason,
+        if(luck < 0.02, 'client_left', 'completed') AS outcome, NULL AS tool_calls_valid
+    FROM timed"""
+
+
+def generated(number: int, a_day: int, start: int, end: int) -> str:
+    """Rows `start` to `end` of day `number`."""
+    day, first = FIRST_DAY + timedelta(days=number), number * a_day
+    midnight = (day - date(1970, 1, 1)).days * clock.DAY
+    source = _GENERATED.format(
+        day=day,
+        midnight=midnight,
+        first=first,
+        gap=clock.DAY / a_day,
+        start=first + start,
+        end=first + end,
+    )
+    columns = ", ".join(f'"{name}"::{kind} AS "{name}"' for name, kind, _ in REQUESTS.columns)
+    return f"SELECT {columns} FROM ({source})"
+
+
+def new_home(root: Path) -> Home:
+    from appliance.store.migrations import migrate
+
+    home = Home(root)
+    home.prepare()
+    migrate(home.store)
+    with Store(home.store) as store:
+        export(home, store, 0)
+    return home
+
+
+def fill(root: Path, a_day: int) -> None:
+    """`long` has all the days, and `short` a tenth of them."""
+    long, short = (UsageFolder(new_home(root / name).usage) for name in ("long", "short"))
+    db = duck.connect(threads="1", disabled_optimizers="statistics_propagation")
+    for number in range(DAYS):
+        for start in range(0, a_day, FILE_ROWS):
+            place = "requests", str(FIRST_DAY + timedelta(days=number)), number * a_day + start + 1
+            long.part(*place).parent.mkdir(exist_ok=True)
+            query = generated(number, a_day, start, min(a_day, start + FILE_ROWS))
+            db.execute(f"COPY ({query}) TO {duck.literal(long.part(*place))} ({FORMAT})")
+            if number < DAYS // 10:
+                short.part(*place).parent.mkdir(exist_ok=True)
+                short.part(*place).hardlink_to(long.part(*place))
+    # With DuckDB's defaults, and only the columns that the query reads: the easiest file to scan.
+    open_usage(long.root).execute(
+        f"""COPY (SELECT day, tenant, model, cost_nano FROM usage)
+            TO {duck.literal(root / "plain.parquet")}"""
+    )
+
+
+def measure(root: Path) -> dict[str, float]:
+    long, short = (open_usage(root / name / "usage") for name in ("long", "short"))
+    plain = duck.literal(root / "plain.parquet")
+    runs: dict[str, Callable[[], object]] = {
+        "month": lambda: long.execute(MONTH.format("usage")).fetchall(),
+        "month_plain": lambda: long.execute(MONTH.format(plain)).fetchall(),
+        "day_long": lambda: long.execute(ONE_DAY.format("usage")).fetchall(),
+        "day_short": lambda: short.execute(ONE_DAY.format("usage")).fetchall(),
+    }
+    assert runs["month"]() == runs["month_plain"]() != []
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(9):
+        for name, run in runs.items():
+            began = time.process_time()
+            run()
+            seconds[name].append(time.process_time() - began)
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return {name: statistics.median(s) for name, s in seconds.items()} | {"peak_kib": int(peak)}
+
+
+def live(root: Path, a_round: int) -> None:
+    home, db = new_home(root / "live"), duck.connect(threads="1")
+    stored = {c.stored_as: c for c in REQUESTS.columns if c.stored_as}
+    forms = {"TIMESTAMP": 'epoch_us("{}")', "DATE": '"{}"::VARCHAR'}
+    values = ", ".join(forms.get(c.kind, '"{}"').format(c.name) for c in stored.values())
+    rows = db.execute(f"SELECT {values} FROM ({generated(0, 333_333, 0, FILE_ROWS)})").fetchall()
+    insert = f"INSERT INTO requests ({', '.join(stored)}) VALUES ({', '.join('?' * len(stored))})"
+    now, seconds = 0, []
+    with Store(home.store) as store:
+        for number in range(1, 202):
+            store.insert("tenants", name=f"tenant-{number}", created_at=0)
+        for start in range(0, len(rows), a_round):
+            with store.write():
+                store.connection.executemany(insert, rows[start : start + a_round])
+            now, began = now + 3 * clock.SECOND, time.process_time()
+            export(home, store, now)
+            seconds.append(time.process_time() - began)
+    for rests in range(1, 4):
+        compact(home, now + rests * GRACE)
+    [file] = (file.stat() for file in UsageFolder(home.usage).parts("requests", str(FIRST_DAY)))
+    print(
+        f"live export, {a_round:,} records a round: {statistics.mean(seconds) * 1000:.0f} ms a round "
+        f"(most {max(seconds) * 1000:.0f}); {file.st_blocks * 512 / len(rows):.1f} bytes a record "
+        f"on disk, {file.st_size / len(rows):.1f} with its holes"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=3_000_000, help="0 leaves the queries out")
+    parser.add_argument("--live-round", type=int, default=1500, help="0 leaves the export out")
+    parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        print(json.dumps(measure(options.measure)))
+        return
+    with tempfile.TemporaryDirectory(prefix="usage-history-") as folder:
+        root = Path(folder)
+        if options.live_round:
+            live(root, options.live_round)
+        if not (a_day := -(-options.records // DAYS)):
+            return
+        fill(root, a_day)
+        # In a process of its own, for its peak of memory.
+        command = [sys.executable, "-m", "bench.usage_history", "--measure", folder]
+        took = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        size = sum(file.stat().st_size for file in UsageFolder(root / "long" / "usage").files())
+    print(f"{a_day * DAYS:,} records on {DAYS} days: {size / a_day / DAYS:.1f} bytes a record")
+    for what, ours, other, words in (
+        ("a month", "month", "month_plain", "on one plain file"),
+        ("a day", "day_long", "day_short", "with a tenth of the history"),
+    ):
+        print(
+            f"{what}: {took[ours] * 1000:.0f} ms, against {took[other] * 1000:.0f} ms {words}: "
+            f"{took[ours] / took[other]:.2f} times"
+        )
+    print(f"peak memory of the queries: {took['peak_kib'] / 1024:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()
