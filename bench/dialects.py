@@ -13,6 +13,7 @@ from appliance.protocol.field_policy import Endpoint
 from appliance.protocol.fields import FieldRules
 from appliance.protocol.messages.answer import MessageWriter
 from appliance.protocol.messages.request import MessagesRequest
+from appliance.protocol.meter import Counts
 from appliance.protocol.requests import parse_request
 from appliance.protocol.responses.answer import Heading, ResponseWriter
 from appliance.protocol.responses.memory import chained
@@ -55,7 +56,9 @@ def main() -> None:
     writers: dict[str, Callable[[list[ChatChoice]], bytes]] = {
         "chat": Envelope(Endpoint.CHAT, "0" * 36, "m", 0, stream=True).frame,
         "responses": ResponseWriter(heading).frames,
-        "messages": MessageWriter("0" * 36, "m", 1, stream=True, shows_thinking=True).frames,
+        "messages": MessageWriter(
+            "0" * 36, "m", 1, Counts, stream=True, shows_thinking=True
+        ).frames,
     }
     chat = json.dumps({"model": "m", "max_tokens": 1, "messages": TURNS}).encode()
     readers: dict[str, Callable[[], object]] = {
@@ -65,9 +68,8 @@ def main() -> None:
     }
     print(f"{'':10} {'µs a token':>11} {f'µs a body of {len(chat) // 1000} kB':>21}")
     for name, write in writers.items():
-        print(
-            f"{name:10} {micros(partial(write, TOKEN), 20_000):11.2f} {micros(readers[name], 50):21.0f}"
-        )
+        token, body = micros(partial(write, TOKEN), 20_000), micros(readers[name], 50)
+        print(f"{name:10} {token:11.2f} {body:21.0f}")
 
 
 if __name__ == "__main__":

@@ -53,9 +53,10 @@ def test_pydantic_ai(served, weather, path):
 
     def settings(_):
         """The trial model calls a tool only when it must."""
-        return {"max_tokens": 48, "extra_body": {"temperature": 0}} | (
-            {} if weather.asked else {"tool_choice": ["weather"]}
+        turn = (
+            {"max_tokens": 8} if weather.asked else {"max_tokens": 96, "tool_choice": ["weather"]}
         )
+        return turn | {"extra_body": {"temperature": 0}}
 
     tenant = served.tenant()
     agent = Agent(
@@ -80,7 +81,7 @@ def test_langgraph(served, weather, path, options):
 
     tenant = served.tenant()
     address = {"base_url": f"{served.url}/v1", "api_key": tenant.key, "model": served.model}
-    model = ChatOpenAI(**address, max_tokens=48, temperature=0, **options)
+    model = ChatOpenAI(**address, max_tokens=64, temperature=0, **options)
 
     def think(state):
         choice = "auto" if weather.asked else "weather"

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from appliance.protocol.chunks import ChatChoice, Delta, FunctionDelta, ToolCallDelta
 from appliance.protocol.messages.answer import MessageWriter
+from appliance.protocol.meter import Counts
 from appliance.protocol.responses.answer import Heading, ResponseWriter
 from appliance.protocol.responses.items import read_items
 from appliance.protocol.responses.tools import Offered, Toolbox
@@ -73,7 +74,7 @@ def response_of(choices):
 
 
 def message_of(choices, *, shows_thinking=True):
-    writer = MessageWriter("r", "m", 9, stream=True, shows_thinking=shows_thinking)
+    writer = MessageWriter("r", "m", 9, Counts, stream=True, shows_thinking=shows_thinking)
     frames = writer.frames(()) + writer.frames(choices) + writer.last_frames(BILLED)
     return replayed_message(named_events(frames.decode()))
 

@@ -23,6 +23,15 @@ def test_thinking_is_shown_when_asked_for_in_both_modes(box):
     assert [block["type"] for block in ask(tenant).json()["content"]] == ["text"]
 
 
+def test_a_stream_tells_its_cache_reads_at_its_start_and_its_end(box):
+    tenant = box.tenant()
+    ask(tenant, system="river " * 60, max_tokens=1)
+    start, *_, delta, _ = named_events(ask(tenant, system="river " * 60, stream=True).text)
+    first, last = start["message"]["usage"], delta["usage"]
+    assert first["cache_read_input_tokens"] == last["cache_read_input_tokens"] > 0
+    assert first["input_tokens"] == last["input_tokens"]
+
+
 def test_structured_output(box):
     config = {"format": {"type": "json_schema", "schema": CITY}}
     [block] = ask(box.tenant(), output_config=config).json()["content"]

@@ -44,6 +44,7 @@ class MessagesDialect(TranslatedDialect):
             opening.request_id,
             opening.model,
             opening.prompt_tokens,
+            opening.counts,
             stream=self._stream,
             shows_thinking=self._shows_thinking,
         )

@@ -1,10 +1,11 @@
 """A message, whole or as its stream of events, and errors in Anthropic's shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from appliance.protocol.errors import KINDS, Fault
+from appliance.protocol.meter import Counts
 from appliance.protocol.translation.blocks import Block, BlockWriter
 from appliance.protocol.translation.reading import Json
 from appliance.protocol.usage import Billed
@@ -54,11 +55,19 @@ def error_event(fault: Fault, request_id: str, *, partial: bool) -> bytes:
 
 class MessageWriter(BlockWriter):
     def __init__(
-        self, request_id: str, model: str, prompt_tokens: int, *, stream: bool, shows_thinking: bool
+        self,
+        request_id: str,
+        model: str,
+        prompt_tokens: int,
+        counts: Callable[[], Counts],
+        *,
+        stream: bool,
+        shows_thinking: bool,
     ) -> None:
         super().__init__(request_id, stream=stream, shows_reasoning=shows_thinking)
         self._model = model
         self._prompt_tokens = prompt_tokens
+        self._counts = counts
 
     def whole(self, billed: Billed) -> bytes:
         content = [_content(block, _SIGNATURE) for block in self.blocks]
@@ -74,8 +83,10 @@ class MessageWriter(BlockWriter):
         self._events.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
 
     def _start(self) -> None:
-        """How much of the prompt was cached is told at the end, with what was charged."""
-        usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
+        """What the engine has said so far. The last event has what was charged."""
+        counts = self._counts()
+        prompt = counts.prompt or self._prompt_tokens
+        usage = _tokens(prompt, min(counts.cached or 0, prompt), 0)
         self._event("message_start", {"message": self._message([], usage)})
 
     def _opened(self, block: Block) -> None:
@@ -136,16 +147,19 @@ def _input(block: Block) -> Json:
         return {}
 
 
-def _usage(billed: Billed) -> Json:
-    usage: Json = {
-        "input_tokens": billed.prompt_tokens - billed.cached_tokens,
-        "cache_read_input_tokens": billed.cached_tokens,
+def _tokens(prompt: int, cached: int, output: int) -> Json:
+    return {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
         # Writing to the cache has no price of its own.
         "cache_creation_input_tokens": 0,
-        "output_tokens": billed.completion_tokens,
-        "cost": billed.cost,
-        "cost_nano": billed.cost_nano,
+        "output_tokens": output,
     }
+
+
+def _usage(billed: Billed) -> Json:
+    usage = _tokens(billed.prompt_tokens, billed.cached_tokens, billed.completion_tokens)
+    usage.update(cost=billed.cost, cost_nano=billed.cost_nano)
     if billed.reasoning_tokens is not None:
         usage["output_tokens_details"] = {"thinking_tokens": billed.reasoning_tokens}
     return usage
