@@ -76,6 +76,7 @@ def _add_engine(store: Store, address: Path) -> None:
         slots=_SLOTS,
         kv_tokens=_SLOTS * _CONTEXT,
         created_at=clock.now(),
+        ready_at=clock.now(),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from appliance.controller.adapter_loop import run_adapters
 from appliance.controller.alert_loop import run_alerts
 from appliance.controller.backend import Backend
+from appliance.controller.backup_loop import run_backup_watch
 from appliance.controller.books_loop import run_books
 from appliance.controller.export_loop import run_export
 from appliance.controller.fleet_loop import run_fleet
@@ -28,6 +29,7 @@ def start_loops(home: Home, settings: Settings) -> list[asyncio.Task[Any]]:
         "the rollouts' loop": run_rollouts(home, settings),
         "the sunsets' loop": run_sunsets(home),
         "the webhooks' loop": run_webhooks(Backend(home, settings)),
+        "the backups' watch": run_backup_watch(home, settings),
         "the export": run_export(Backend(home, settings)),
         "the SLOs' loop": run_slos(Backend(home, settings)),
         "the alerts' loop": run_alerts(Backend(home, settings)),

@@ -17,6 +17,9 @@ class _WithoutExceptionText(logging.Formatter):
 
     def formatException(self, ei: _ExcInfo) -> str:  # noqa: N802
         _, error, trace = ei
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+            trace = error.__traceback__
         ours = f": {error}" if isinstance(error, TokenboothError) else ""
         return "".join(traceback.format_tb(trace)) + type(error).__name__ + ours
 

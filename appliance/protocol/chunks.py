@@ -1,5 +1,6 @@
 """An engine's stream, decoded into the fields that a tenant may see. The rest never goes on."""
 
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -94,6 +95,11 @@ class _Stop(Struct):
 
 
 _decode_stop = msgspec.json.Decoder(_Stop).decode
+
+
+def with_both_lists(logprobs: Mapping[str, list[msgspec.Raw] | None] | None) -> Logprobs | None:
+    """Of a chat. OpenAI's spec requires both, and vLLM gives only the first."""
+    return None if logprobs is None else {"content": None, "refusal": None, **logprobs}
 
 
 def empty_choice(endpoint: Endpoint, index: int) -> AnyChoice:

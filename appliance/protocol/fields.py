@@ -54,8 +54,9 @@ class FieldReader:
         own_data: Container[str] = OWN_DATA,
     ) -> None:
         self._decoders = {name: msgspec.json.Decoder(kind | None) for name, kind in types.items()}
-        self._required = required
-        self._ignored = ignored
+        self.required = required
+        self.types = types
+        self.ignored = ignored
         self._own_data = own_data
 
     def read(self, body: bytes, rules: FieldRules) -> Fields:
@@ -65,7 +66,7 @@ class FieldReader:
             raise api_error("invalid_json", "The body is nested too deeply.") from None
         except UnicodeDecodeError:
             raise api_error("invalid_json", "The body is not valid UTF-8.") from None
-        for name in self._required:
+        for name in self.required:
             if name not in fields.typed:
                 raise api_error("invalid_value", f"The field '{name}' is required.", name)
         return fields
@@ -88,12 +89,12 @@ class FieldReader:
                 raise invalid_value(name[:80], error) from None
             if decoder is not None:
                 continue
-            if name in self._ignored or name in rules.also_ignored:
+            if name in self.ignored or name in rules.also_ignored:
                 fields.ignored[name] = raw
             elif rules.lenient:
                 fields.dropped.append(name)
             else:
-                hint = did_you_mean(name[:80], [*self._decoders, *self._ignored]) or " Remove it."
+                hint = did_you_mean(name[:80], [*self._decoders, *self.ignored]) or " Remove it."
                 raise api_error("unknown_field", f"Unknown field {quoted(name)}.{hint}", name[:80])
         return fields
 

@@ -1,5 +1,6 @@
 """Folds a stream's choices into those of a non-streaming answer."""
 
+import json
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from appliance.protocol.chunks import AnyChunk, ChatChoice, Logprobs, ToolCallDelta
+from appliance.protocol.chunks import AnyChunk, ChatChoice, Logprobs, ToolCallDelta, with_both_lists
 from appliance.protocol.field_policy import Endpoint
 
 Json = dict[str, Any]
@@ -32,8 +33,16 @@ class _Call:
             return False
 
     def whole(self) -> Json:
-        function = {"name": self.name, "arguments": "".join(self.arguments)}
+        function = {"name": self.name, "arguments": _respaced("".join(self.arguments))}
         return {"id": self.id, "type": "function", "function": function}
+
+
+def _respaced(arguments: str) -> str:
+    """vLLM streams a model's own spacing, and writes the JSON anew for a whole answer."""
+    try:
+        return json.dumps(msgspec.json.decode(arguments), ensure_ascii=False)
+    except (ValueError, RecursionError):
+        return arguments
 
 
 @dataclass(slots=True)
@@ -96,7 +105,7 @@ class Folder:
             {
                 "index": index,
                 **({"message": draft.message()} if chat else {"text": "".join(draft.text)}),
-                "logprobs": draft.logprobs,
+                "logprobs": with_both_lists(draft.logprobs) if chat else draft.logprobs,
                 "finish_reason": draft.finish_reason,
             }
             for index, draft in sorted(self._drafts.items())

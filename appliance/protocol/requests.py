@@ -11,7 +11,7 @@ from appliance.protocol.fields import FieldReader, FieldRules, Fields
 
 Prompt = str | list[int]
 
-_READERS = {
+READERS = {
     endpoint: FieldReader(types, field_policy.REQUIRED[endpoint])
     for endpoint, types in field_policy.TYPED.items()
 }
@@ -82,7 +82,7 @@ class Request(msgspec.Struct, kw_only=True):
 
 
 def parse_request(endpoint: Endpoint, body: bytes, rules: FieldRules = _STRICT) -> Request:
-    fields = _READERS[endpoint].read(body, rules)
+    fields = READERS[endpoint].read(body, rules)
     request = _request_from(endpoint, fields.typed)
     request.size, request.dropped = len(body), fields.dropped
     if fields.ignored or request.prompt_cache_key:

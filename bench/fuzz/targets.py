@@ -8,6 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from appliance.errors import TokenboothError
 from appliance.fleet import dcgm
 from appliance.fleet.engine_client import NoAnswer, parse_metrics
@@ -20,8 +22,11 @@ from appliance.protocol.field_policy import Endpoint
 from appliance.protocol.fields import FieldRules
 from appliance.protocol.folding import Folder
 from appliance.protocol.merging import merge
+from appliance.protocol.messages.request import MessagesRequest
 from appliance.protocol.meter import Meter
 from appliance.protocol.requests import Request, parse_request
+from appliance.protocol.responses.recalling import encoded, history, wanted_by
+from appliance.protocol.responses.request import ResponsesRequest
 from appliance.registry.manifest_files import read_manifest
 from appliance.shipped import shipped_folder
 
@@ -52,6 +57,24 @@ def _body(data: bytes) -> None:
             error.fault.body("id")
         else:
             check_for_engine(request)
+
+
+def _translated(data: bytes) -> None:
+    rules = FieldRules(lenient=len(data) % 2 == 0)
+    with suppress(ApiError):
+        message = MessagesRequest(data, rules, only_counted=False)
+        _check_chat(message.chat_body(model_reasons=rules.lenient))
+    with suppress(ApiError):
+        response = ResponsesRequest(data, rules)
+        if not wanted_by(response):
+            steps = history(response, {})
+            _check_chat(response.chat_body(steps))
+            encoded(steps)
+            msgspec.json.encode(response.settings())
+
+
+def _check_chat(body: object) -> None:
+    check_for_engine(parse_request(Endpoint.CHAT, msgspec.json.encode(body)))
 
 
 def _stream(data: bytes) -> None:
@@ -110,6 +133,7 @@ def json_seeds(name: str) -> list[bytes]:
 
 TARGETS = {
     "bodies": Target(_body, json_seeds("bodies"), is_json=True),
+    "dialects": Target(_translated, json_seeds("dialects"), is_json=True),
     "streams": Target(_stream, json_seeds("streams"), is_json=True),
     "metrics": Target(_metrics, ["\n".join(lines).encode() for lines in SEEDS["metrics"]]),
     "manifests": Target(_manifest, [f.read_bytes() for f in shipped_folder("models").iterdir()]),
