@@ -8,6 +8,7 @@ from appliance.cli.common import Invocation, with_invocation
 from appliance.cli.progress import ProgressLine
 from appliance.errors import Conflict
 from appliance.host.locks import is_held
+from appliance.host.service.layout import Layout, is_service
 
 if TYPE_CHECKING:
     from appliance.host.restarts import Restarted
@@ -29,7 +30,13 @@ def restart(call: Invocation) -> None:
 
     home, progress = call.home, ProgressLine()
     try:
-        if is_held(home.lock("up")):
+        if is_service(home):
+            from appliance.host.service.restarting import restart_service
+            from appliance.host.service.steps import changing_the_service
+
+            with changing_the_service(Layout()):
+                done = restart_service(Layout(), progress)
+        elif is_held(home.lock("up")):
             restarts.settings_for_restart(home)
             progress("Starting a new gateway, and then a new controller")
             done = restarts.ask_up(home)

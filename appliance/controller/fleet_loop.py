@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from typing import NoReturn
 
 from appliance.fleet.gpu_watch import GpuWatch
@@ -10,6 +11,7 @@ from appliance.fleet.launcher import Launcher
 from appliance.fleet.local_launcher import LocalLauncher
 from appliance.fleet.reconciler import Reconciler
 from appliance.fleet.store_writer import StoreWriter
+from appliance.fleet.systemd_launcher import SystemdLauncher
 from appliance.host.home import Home
 from appliance.host.settings import Settings
 from appliance.store.database import Store
@@ -23,11 +25,17 @@ async def run_fleet(home: Home, settings: Settings, launcher: Launcher | None = 
     """Until cancelled, which leaves the engines running. After an error it adopts them anew."""
     while True:
         try:
-            await _run(home, settings, launcher or LocalLauncher(home))
+            await _run(home, settings, launcher or _own_launcher(home))
         except* Exception as errors:
             for error in errors.exceptions:
                 log.error("The fleet's loop starts again after an error.", exc_info=error)
         await asyncio.sleep(_RESTART_SECONDS)
+
+
+def _own_launcher(home: Home) -> Launcher:
+    """The controller's unit sets this variable."""
+    is_service = os.environ.get("TOKENBOOTH_LAUNCHER") == "systemd"
+    return SystemdLauncher(home) if is_service else LocalLauncher(home)
 
 
 async def _run(home: Home, settings: Settings, launcher: Launcher) -> None:

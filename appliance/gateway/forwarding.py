@@ -65,7 +65,8 @@ async def _relay(request: httpx.Request, reply: Reply, send: Send) -> None:
             response = await transport.handle_async_request(request)
         except httpx.TransportError:
             reply.headers.append(_CLOSE)
-            return await reply.fail(GATEWAY_RESTARTING)
+            await reply.fail(GATEWAY_RESTARTING)
+            return
         headers = [pair for pair in response.headers.raw if pair[0].lower() not in _NOT_RETURNED]
         status = response.status_code
         await send({"type": "http.response.start", "status": status, "headers": [*headers, _CLOSE]})
@@ -75,5 +76,6 @@ async def _relay(request: httpx.Request, reply: Reply, send: Send) -> None:
         except httpx.TransportError:
             if response.headers.get("content-type", "").startswith("text/event-stream"):
                 reply.request_id, reply.begun = response.headers.get("x-request-id", ""), True
-                return await reply.fail(GATEWAY_RESTARTING, partial=True)
+                await reply.fail(GATEWAY_RESTARTING, partial=True)
+                return
         await send({"type": "http.response.body", "body": b""})

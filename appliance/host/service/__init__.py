@@ -1,0 +1,1 @@
+"""The box as a systemd service: install, restart, upgrade and uninstall."""

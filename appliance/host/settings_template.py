@@ -1,0 +1,55 @@
+"""A settings file with every default commented out. It is made from the settings' own classes and
+their comments, so it cannot fall behind them."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+
+import msgspec
+from msgspec import Struct, structs
+
+from appliance.host.settings import Settings, TierSettings
+
+_HEAD = """\
+# Tokenbooth's settings. Each is shown with its default: remove the "# " before one to change it.
+# Check an edit with `tokenbooth config check`, and put it in force with `tokenbooth restart`."""
+_COMMENTED_FIELD = re.compile(r"((?:^    # .*\n)+)    (\w+):", re.MULTILINE)
+
+
+def commented_settings(port: int | None = None) -> str:
+    defaults, lines = Settings(), [_HEAD]
+    for name, section in structs.asdict(defaults).items():
+        lines += _table(name, section)
+    text = "\n".join(lines) + "\n"
+    return (
+        text.replace(f"# port = {defaults.gateway.port}\n", f"port = {port}\n", 1) if port else text
+    )
+
+
+def _table(name: str, section: Struct) -> Iterator[str]:
+    values = structs.asdict(section)
+    if isinstance(section, TierSettings):
+        values = {tier: section.of(tier) for tier in values}
+    inner = {key: value for key, value in values.items() if isinstance(value, Struct)}
+    if len(inner) < len(values):
+        yield f"\n[{name}]"
+    source = inspect.getsource(type(section))
+    comments = {field: lines for lines, field in _COMMENTED_FIELD.findall(source)}
+    for key, value in values.items():
+        if key not in inner:
+            for line in comments.get(key, "").splitlines():
+                yield "#" + line.strip().replace("None", "Not set", 1)
+            yield f"# {key} =   (not set)" if value is None else f"# {key} = {_toml(value)}"
+    for key, table in inner.items():
+        yield from _table(f"{name}.{key}", table)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Struct):
+        value = {key: each for key, each in structs.asdict(value).items() if each is not None}
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(str(k))} = {_toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, tuple | list | frozenset):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return str(value) if isinstance(value, Decimal) else msgspec.json.encode(value).decode()
