@@ -9,13 +9,16 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from random import Random
 from typing import Any
 
 import uvloop
 
+from appliance.admission.tuning import QueueSettings
 from appliance.benchmark.client import Shot, open_loop, post
 from appliance.benchmark.figures import Figure, quantile, report
+from appliance.simulator.faults import Faults
 from bench.batch_model import SLOTS, Model, Work, around, live_arrivals
 from bench.live_box import MODEL, UNCAPPED, fixed_box
 from tests.support.batching import ended, line, submit
@@ -80,15 +83,22 @@ def on_live_box(box: Any, work: Work, seconds: float, turns: int) -> Iterator[Fi
         batch = submit(client, b"\n".join(lines), _COMPLETIONS)
         running = "SELECT 1 FROM open_requests WHERE engine_id"
         wait_for(lambda query=running: len(box.query(query)) >= 0.8 * slots, "a full box")
-        began = time.time()
+        began, worked = time.time(), _worker_seconds(box)
         beside += _first_tokens(box, live.key, work, seconds)
         lasted = time.time() - began
+        busy = (_worker_seconds(box) - worked) / lasted
         batch = ended(box, client, client.batches.cancel(batch.id))
         answered += batch.request_counts.completed
         used.append(_slot_seconds(box, began, began + lasted) / (slots * lasted))
     yield from compare(alone, beside, sum(used) / turns)
+    yield Figure("the workers' CPU beside the batch", f"{busy:.0%} of a core")
     aborted = len(box.query("SELECT 1 FROM requests WHERE error_code = 'gave_way'"))
     yield Figure("lines answered, and lines that gave way", f"{answered}, {aborted}")
+
+
+def _worker_seconds(box: Any) -> float:
+    stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2] for pid in box.worker_pids()]
+    return sum(int(ticks) for stat in stats for ticks in stat.split()[11:13]) / 100
 
 
 def _slot_seconds(box: Any, start: float, end: float) -> float:
@@ -105,6 +115,8 @@ def main() -> int:
     parser.add_argument("--engines", type=int, default=2, choices=range(1, 9))
     parser.add_argument("--seconds", type=float, help="of each turn: 60, or 600 if virtual")
     parser.add_argument("--turns", type=int, default=2, choices=range(1, 11))
+    slower = "slows engines and arrivals alike, for a machine that cannot keep up"
+    parser.add_argument("--slower", type=int, default=1, choices=range(1, 11), help=slower)
     for name, usual in Work._field_defaults.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(usual), default=usual)
     parser.add_argument("--json", action="store_true")
@@ -117,7 +129,11 @@ def main() -> int:
     if given.virtual:
         figures = in_virtual_time(work, given.engines, seconds)
         return report(f"{title}, in virtual time", figures, as_json=given.json)
-    with fixed_box(given.engines, settings=SETTINGS) as box:
+    pace = QueueSettings().batch_prompt_tokens_per_second // given.slower
+    settings = f"{SETTINGS}[queue]\nbatch_prompt_tokens_per_second = {pace}\n"
+    work = work._replace(live_rate=work.live_rate / given.slower)
+    with fixed_box(given.engines, settings=settings) as box:
+        box.inject(tokens_per_second=Faults().tokens_per_second / given.slower)
         return report(title, on_live_box(box, work, seconds, given.turns), as_json=given.json)
 
 

@@ -51,7 +51,7 @@ class SpareWork:
             del self._waiting[ticket.job.tenant_id]
 
     def undisturbed(self, now: float, ticket: Ticket, engines: list[Engine]) -> list[Engine]:
-        """A short live prompt has little cache to lose, so it avoids engines that are reading lines."""
+        """A short live prompt has little cache to lose, so it avoids engines that read lines."""
         if ticket.job.prompt_tokens >= BLOCK_TOKENS:
             return engines
         self._short_prompt_at = now
@@ -67,7 +67,7 @@ class SpareWork:
             return None
         resting = self._resting(now)
         engines = [e for e in engines if _takes_lines(now, e) and e not in resting]
-        oldest = [next(iter(lines.values())) for lines in self._waiting.values()] if engines else []
+        oldest = [next(iter(lines.values())) for lines in self._waiting.values() if engines]
         oldest.sort(key=lambda t: self._slots_by_tenant[t.job.tenant_id] / t.job.weight)
         for ticket in oldest:
             if fitting := [e for e in engines if self._fits(ticket, e) and allowed(ticket, e)]:

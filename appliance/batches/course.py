@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Container, Generator, Iterator
 from contextlib import closing, suppress
 from itertools import islice
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,7 @@ from msgspec import structs
 from appliance import clock
 from appliance.batches import files
 from appliance.batches.answers import Answers, Charged, Result, State
-from appliance.batches.lines import Line, Text, model_named, read_line, split_lines
+from appliance.batches.lines import Line, Text, TooManyLines, model_named, read_line, split_lines
 from appliance.batches.records import EXPIRED, Batch, Progress, Stop, find_batch, result_file_ids
 from appliance.batches.results import line_error, result_line
 from appliance.batches.sealing import PIECE_BYTES, FileKey, Unreadable
@@ -31,6 +32,8 @@ UNREADABLE = Stop(
 _EMPTY = Stop("empty_file", "The input file has no lines.")
 _ALL_BAD = Stop("no_valid_line", "No line of the input file is a request. See their errors.")
 _ERRORS_SHOWN = 100
+# Blank lines cost nothing, and still take time to pass over.
+_WITH_BLANK_LINES = 10
 
 
 class Course:
@@ -48,13 +51,18 @@ class Course:
 
     def check(self, longest: int, models: Container[str]) -> Iterator[None]:
         """Counts the lines, and gives each that is no request its error."""
+        try:
+            yield from self._check(longest, models)
+        except TooManyLines:
+            message = f"The input file has more than {self._rules.max_lines:,} lines. Split it."
+            self.stop(Stop("too_many_lines", message))
+
+    def _check(self, longest: int, models: Container[str]) -> Iterator[None]:
         total, named, most = 0, set(), self._rules.max_lines
         first_use: dict[bytes, int] = {}
-        for texts in self._texts(longest):
+        for texts in self._texts(longest, most * _WITH_BLANK_LINES):
             if (total := total + len(texts)) > most:
-                message = f"The input file has more than {most:,} lines. Split it."
-                self.stop(Stop("too_many_lines", message))
-                return
+                raise TooManyLines
             with self.answers.store.write():
                 for number, text in texts:
                     line = read_line(number, text, self.batch.endpoint)
@@ -187,8 +195,8 @@ class Course:
                 **structs.asdict(progress),
             )
 
-    def _texts(self, longest: int) -> Iterator[list[Text]]:
-        return split_lines(self._key.read(self._folder / self.batch.input_file_id), longest)
+    def _texts(self, longest: int, most: float = inf) -> Iterator[list[Text]]:
+        return split_lines(self._key.read(self._folder / self.batch.input_file_id), longest, most)
 
     def _fail(self, line: Line, fault: Fault, state: State) -> None:
         self.answers.put(Result(number=line.number, custom_id=line.custom_id, fault=fault), state)

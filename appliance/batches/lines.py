@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from math import inf
 
 import msgspec
 from msgspec import Raw, Struct
@@ -30,7 +31,11 @@ class _Named(Struct):
     model: str = ""
 
 
-def split_lines(pieces: Iterable[bytes], longest: int) -> Iterator[list[Text]]:
+class TooManyLines(Exception):
+    pass
+
+
+def split_lines(pieces: Iterable[bytes], longest: int, most: float = inf) -> Iterator[list[Text]]:
     """The lines that end in each piece, less the blank ones. They end in LF, CRLF or CR."""
     number, size, after_return = 0, 0, False
     begun: list[bytes] = []
@@ -51,6 +56,8 @@ def split_lines(pieces: Iterable[bytes], longest: int) -> Iterator[list[Text]]:
             elif text := b"".join(begun).removeprefix(codecs.BOM_UTF8).strip():
                 found.append((number, text))
             begun, size = [], 0
+        if number > most:
+            raise TooManyLines
         yield found
 
 
@@ -64,8 +71,10 @@ def read_line(number: int, text: bytes | None, endpoint: str) -> Line:
         custom_id, method, url = (msgspec.json.decode(fields.get(f, b"null")) for f in _FIELDS[:3])
     except UnicodeDecodeError:
         return Line(number, fault=Fault("invalid_json", "It is not UTF-8. Save the file as that."))
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.ValidationError:
         return Line(number, fault=Fault("invalid_json", _SHAPE))
+    except (msgspec.DecodeError, RecursionError):
+        return Line(number, fault=Fault("invalid_json", f"It is not valid JSON. {_SHAPE}"))
     if not (isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_CUSTOM_ID):
         message = f"'custom_id' must be a string of 1 to {_LONGEST_CUSTOM_ID} characters."
         return Line(number, fault=Fault("invalid_value", message, "custom_id"))

@@ -150,8 +150,9 @@ def test_each_bad_line_gets_its_own_error_and_the_rest_run(box):
         (b"\n\n", "empty_file"),
         (b"id,prompt\n1,hi", "no_valid_line"),
         (b"{}\n" * 1001, "too_many_lines"),
+        (b"\n" * 20_000 + b"{}", "too_many_lines"),
     ],
-    ids=["empty", "csv", "long"],
+    ids=["empty", "csv", "long", "mostly blank"],
 )
 def test_a_file_with_nothing_to_run_fails_its_batch(box, content, code):
     client = box.tenant().openai()
@@ -323,18 +324,23 @@ def runner_pid(box):
     return next((int(lock.split()[4]) for lock in locks if inode in lock), None)
 
 
-def test_killing_the_worker_and_the_desk_loses_and_repeats_nothing(box):
+def test_a_killed_worker_a_killed_desk_and_a_stop_lose_and_repeat_nothing(box):
     client = box.tenant().openai(max_retries=8)
     box.inject(tokens_per_second=100)
     lines = [line(f"line-{n}", max_tokens=5 + n % 40) for n in range(900)]
     batch = submit(client, b"\n".join(lines))
 
-    for answers, victim in ((100, runner_pid), (400, lambda box: box.desk()["pid"])):
+    for answers, victim in ((100, runner_pid), (300, lambda box: box.desk()["pid"])):
         wait_for(lambda at_least=answers: len(charged(box, batch)) >= at_least, "answers", 120)
         pid = victim(box)
         assert pid in box.processes()
         os.kill(pid, signal.SIGKILL)
         assert len(charged(box, batch)) < 900
+
+    wait_for(lambda: len(charged(box, batch)) >= 500, "answers", 120)
+    box.stop()
+    assert len(charged(box, batch)) < 900
+    box.start()
 
     batch = ended(box, client, batch, 240)
     answers = assert_answered_and_billed_once(box, client, batch)

@@ -5,7 +5,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
-from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
+from multipart import (  # type: ignore[import-untyped]
+    MultipartError,
+    MultipartSegment,
+    PushMultipartParser,
+    parse_options_header,
+)
 
 from appliance import clock
 from appliance.batches import files

@@ -91,7 +91,15 @@ class Quoter:
         removed = asked.adapter_id and asked.adapter_id not in self._pools.holders_of_adapter
         if removed or not pools:
             raise ApiError(faults.MODEL_GONE)
+        if asked.batch_id is not None:
+            return model.name, min(pools, key=lambda pool: self._rank_for_line(now, pool))
         return model.name, self._pools.choose(now, pools, tenant.id)
+
+    def _rank_for_line(self, now: Moment, pool: PoolEntry) -> tuple[bool, bool, float]:
+        """Live requests overlook lines when they choose a pool. Lines must not."""
+        load = self._pools.schedulers[pool.id].load(now.seconds)
+        jobs = load.running + load.waiting + load.batch_running + load.batch_waiting
+        return not pool.engines, not pool.can_serve, jobs / max(load.slots, 1)
 
     def _plan_hold(
         self, now: Moment, tenant: TenantEntry, key: KeyEntry, price: Price, asked: Admit
