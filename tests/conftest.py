@@ -78,5 +78,6 @@ def trial_weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_box(tmp_path_factory, trial_weights):
     """Shared: real vLLM with the trial model. A test leaves it with one ready engine."""
-    with Box(tmp_path_factory.mktemp("real"), CPU_DEFAULT, start_seconds=1800) as box:
+    folder, settings = tmp_path_factory.mktemp("real"), '[logs]\nlevel = "debug"\n'
+    with Box(folder, CPU_DEFAULT, settings=settings, start_seconds=1800) as box:
         yield box

@@ -108,6 +108,9 @@ class Worker:
                 raise ApiError(bar.fault)
         except ApiError as error:
             await self._refuse(holder, dialect, reply, error.fault, counted=True)
+        except Exception:
+            log.exception("Request %s failed.", reply.request_id)
+            await self._refuse(holder, dialect, reply, INTERNAL_ERROR, counted=True)
         else:
             await self.serve_as(holder, dialect, reply)
 

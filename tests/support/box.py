@@ -88,6 +88,8 @@ class Box:
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
         self._start_seconds = start_seconds
         self.model = None
+        # More variables for its processes.
+        self.environment = {}
         self.home.prepare()
         # The canary would use up a test's injected faults, and show among what engines received.
         if "[isolation]" not in settings:
@@ -108,6 +110,7 @@ class Box:
                 [*command, "--home", self.home.root, *["--json"] * as_json],
                 stdout=output,
                 stderr=errors,
+                env=os.environ | self.environment,
                 start_new_session=True,
             )
         ending = "}\n" if as_json else "Ctrl-C stops the box.\n"
@@ -173,7 +176,7 @@ class Box:
 
     def tenant(self, credit="100", key=None, **terms):
         """A new tenant with one key. `terms` and `key` are bodies of the admin API."""
-        name = f"tenant-{next(_names)}"
+        name = terms.pop("name", None) or f"tenant-{next(_names)}"
         self.admin("POST", "/tenants", {"name": name, **terms})
         if amount := parse_amount(credit):
             self.admin("POST", f"/tenants/{name}/top-ups", {"amount_nano": amount})
