@@ -1,15 +1,14 @@
 """Everything that `up` does before it starts a process. A second run reuses all of it."""
 
 import shutil
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
 from appliance import clock
 from appliance.billing.currency import fix_currency
-from appliance.errors import Conflict, Unavailable
+from appliance.errors import Unavailable
 from appliance.fleet.gpus import Gpu, discover_gpus
 from appliance.host.cache_work import Progress
 from appliance.host.home import Home
@@ -34,31 +33,6 @@ class Prepared:
     gpus: list[Gpu]
     models: list[str]
     embedding_models: list[str]
-
-
-@contextmanager
-def claim_port(port: int) -> Iterator[None]:
-    """Against another `up` that is not listening yet. The kernel frees the name when we end."""
-    with socket.socket(socket.AF_UNIX) as claim:
-        try:
-            claim.bind(f"\0tokenbooth-port-{port}")
-        except OSError as error:
-            raise Conflict(f"Another box has port {port}. Choose another with --port.") from error
-        check_port(port)
-        yield
-
-
-def check_port(port: int) -> None:
-    """Granian shares its port among workers, so it would share it with another box too."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError as error:
-            raise Conflict(
-                f"Cannot listen on port {port} ({error.strerror}). "
-                "Stop what is using it, or choose another with --port."
-            ) from error
 
 
 def prepare_box(

@@ -229,7 +229,7 @@ def test_leaving_in_mid_stream_bills_the_output_so_far_and_frees_the_engine(serv
 
 def test_models_are_listed_and_found_by_their_whole_name(served):
     client = served.tenant().openai()
-    assert [model.id for model in client.models.list()] == [served.model]
+    assert [model.id for model in client.models.list()] == served.welcome["models"]
     card = client.models.retrieve(served.model)
     assert (card.id, card.simulated) == (served.model, served.model == "sim-chat")
     assert served.tenant().get(f"/v1/models/{served.model}").json()["id"] == served.model
