@@ -36,7 +36,7 @@ def gather(box: Connection, order: Order, tell: Callable[[str], None]) -> report
     with Store(box.home.store) as store, store.read():
         pools = {pool.name: pool for pool in enabled_pools(store)}
         served = {pools[each.pool].model_id: pools[each.pool] for each in health.engines}
-        models = [_model(store, pool) for pool in served.values()]
+        models = [describe_model(store, pool) for pool in served.values()]
     run = api.start_measurement(box, order)
     knocks = knock_with_a_wrong_key(status.url, run)
     run = _wait(box, run, tell)
@@ -52,7 +52,7 @@ def gather(box: Connection, order: Order, tell: Callable[[str], None]) -> report
     return report.Report(
         made_at=clock.to_datetime(clock.now()).replace(microsecond=0),
         simulated=any(pool.device == "simulated" for pool in served.values()),
-        outcome=report.worst(part.outcome for part in (*engines, no_content, ledger)),
+        outcome=report.worst([*(e.outcome for e in engines), no_content.outcome, ledger.outcome]),
         software=_software(),
         models=models,
         engines=engines,
@@ -67,6 +67,7 @@ def gather(box: Connection, order: Order, tell: Callable[[str], None]) -> report
                 indicator=each.sli,
                 objective=each.objective,
                 target=each.target,
+                requests=each.total,
                 attainment=each.attainment,
             )
             for each in slos.slos
@@ -119,7 +120,7 @@ def _engine(
         canary_at=health.checked_at,
         outcome=outcome,
         summary=summary,
-        timing=measured and _timing(measured),
+        timing=_timing(measured) if measured else None,
     )
 
 
@@ -135,7 +136,7 @@ def _timing(measured: Measured) -> report.Timing:
     )
 
 
-def _model(store: Store, pool: Pool) -> report.Model:
+def describe_model(store: Store, pool: Pool) -> report.Model:
     manifest, source = pool.manifest, pool.manifest.source
     simulated = manifest.engine == "simulator"
     return report.Model(

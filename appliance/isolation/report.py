@@ -105,6 +105,7 @@ class Attainment(Struct, frozen=True, kw_only=True):
     indicator: str
     objective: str
     target: float
+    requests: int
     attainment: float | None
 
 

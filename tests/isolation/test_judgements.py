@@ -8,15 +8,18 @@ from hypothesis import strategies as st
 
 from appliance.clock import MINUTE, SECOND
 from appliance.errors import Conflict, Invalid
+from appliance.fleet.pool_rows import as_json, enabled_pools
 from appliance.gateway.canary import judge_salts
 from appliance.gateway.canary_requests import tenants
 from appliance.gateway.salting import Salts
 from appliance.isolation import health, hits, timing
+from appliance.isolation.evidence import describe_model
 from appliance.isolation.hits import Hit
 from appliance.isolation.rotation import RotationOrder, rotate
 from appliance.isolation.runs import Measured, Series
 from appliance.isolation.tuning import IsolationSettings
 from appliance.observe.events import latest
+from appliance.registry.gate.report import Capacity, Results, Workload
 from appliance.tenants import audit
 from appliance.tenants.audit import Act
 from appliance.tenants.tenants import NewTenant, add_tenant
@@ -106,3 +109,19 @@ def test_rotations_are_limited_by_the_hour_with_one_alert(store):
     assert len(audit.entries(store, limit=9, action="salt.rotate", subject="tenant acme")) == 3
     with pytest.raises(Invalid, match="either"):
         rotate(store, Act("ann", 1), RotationOrder(), 2)
+
+
+def test_capacity_is_the_gates_own_figure_or_unknown(home, store):
+    serve_sim_chat(home, store, 1)
+    [pool] = enabled_pools(store)
+    assert describe_model(store, pool).capacity is None
+    workload = Workload(first_token_ms=900, token_ms=40, prompt_tokens=500, output_tokens=60)
+    found = Capacity(workload=workload, levels=(), measured=24, kv_tokens=1, formula=None)
+    run = {"settings": "{}", "note": "", "started_by": "ann", "started_at": 1, "ended_at": 2}
+    results = as_json(Results(capacity=found))
+    store.insert("gate_runs", model_id=pool.model_id, state="passed", results=results, **run)
+    store.insert("measured_limits", model_id=pool.model_id, gpu_class=pool.gpu_class, slots=24)
+    capacity = describe_model(store, enabled_pools(store)[0]).capacity
+    assert (capacity.concurrency, capacity.first_token_ms, capacity.prompt_tokens) == (24, 900, 500)
+    store.execute("UPDATE pools SET gpu_class = 'another'")
+    assert describe_model(store, enabled_pools(store)[0]).capacity is None
