@@ -31,6 +31,21 @@ def cpu_ms(work: Callable[[], object]) -> float:
     return (time.thread_time() - began) * 1000
 
 
+def time_write_locks(store: Store) -> list[float]:
+    """Gets the CPU time from each write transaction's BEGIN to its COMMIT."""
+    held: list[float] = []
+    began: list[float] = []
+
+    def trace(statement: str) -> None:
+        if statement == "BEGIN IMMEDIATE":
+            began.append(time.thread_time())
+        elif statement == "COMMIT" and began:
+            held.append((time.thread_time() - began.pop()) * 1000)
+
+    store.connection.set_trace_callback(trace)
+    return held
+
+
 def fill(rig: SloRig) -> list[tuple[int, str]]:
     copied = "model_id, device, min_replicas, max_replicas, profile, created_at"
     for number in range(1, POOLS):
@@ -85,8 +100,10 @@ def main() -> None:
                 f"tallying {REQUESTS_A_ROUND:,} requests": [],
                 "an idle tally round": [],
             }
+            locks = time_write_locks(store)
             for _ in range(3):
                 arrive()
+                locks.pop()
                 for samples in costs.values():
                     samples.append(cpu_ms(tally))
             others: dict[str, Callable[[], object]] = {
@@ -100,6 +117,7 @@ def main() -> None:
             costs |= {name: [cpu_ms(work) for _ in range(3)] for name, work in others.items()}
     for name, samples in costs.items():
         print(f"{sorted(samples)[1]:7.1f} ms  {name}")
+    print(f"{max(locks):7.1f} ms  the longest write transaction")
 
 
 if __name__ == "__main__":

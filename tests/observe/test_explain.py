@@ -75,6 +75,18 @@ def test_a_noisy_tenant_is_named_and_not_a_fault_on_an_unused_gpu(rig):
     assert_it_resolves(rig, alert, "tenant")
 
 
+def test_a_tenant_that_crowds_the_others_out_of_a_full_pool_is_named(rig):
+    until_it_pages(rig, lambda: [rig.serve(n, t, **SLOW) for t, n in enumerate((5, 1, 1, 11))])
+    assert rig.explain().causes[0].text.startswith("Tenant t3")
+
+
+def test_an_old_fault_on_a_gpu_that_serves_on_is_not_blamed(rig):
+    break_gpu(rig, "GPU-1")
+    rig.run(30, lambda: calm(rig), rig.step)
+    rig.run(12, lambda: [calm(rig, **SLOW) for _ in range(2)], rig.step)
+    assert rig.explain("first_token_burn").causes[0].cause == "demand"
+
+
 def test_a_gpu_fault_outranks_the_retries_that_it_causes(rig):
     def retrying():
         calm(rig, **SLOW), calm(rig, **SLOW)

@@ -172,11 +172,15 @@ class Inquiry:
             is_faulty = gpu.health == "fault" or gpu.standing == "missing"
             if gpu.uuid not in told and (is_faulty or strains(gpu.reading)):
                 what = [f"{text}." for text in gpu.troubles] or [c.text for c in gpu.causes]
+                # A GPU that was cordoned long ago, and has served on since, explains nothing new.
+                is_news = not (is_faulty and gpu.causes) or any(
+                    from_datetime(cause.at) >= span[0] for cause in gpu.causes
+                )
                 yield Mishap(
                     kind="gpu_fault" if is_faulty else "gpu_throttled",
                     at=None,
                     text=f"{gpu.label}: {' '.join(what) or 'The driver no longer lists it.'}",
-                    bears_on_pool=gpu.uuid in had,
+                    bears_on_pool=is_news and gpu.uuid in had,
                 )
 
     def _other_mishaps(self, span: Span) -> Iterator[Mishap]:

@@ -18,6 +18,8 @@ _FEWEST = 5
 _RISE = 1.5
 # One tenant is to blame for a rise when it brought this much of it.
 _MOST_OF_IT = 0.7
+# Its own rise must be this much of all the earlier load.
+_LARGE_PART = 0.3
 _TENANTS_SHOWN = 3
 
 
@@ -198,19 +200,23 @@ def _load(evidence: Evidence) -> _Answer:
         f"{name} went from {own[name][1]:,.1f} to {own[name][0]:,.1f} {what}."
         for name in risers[:_TENANTS_SHOWN]
     ]
-    if now < _RISE * then or not risers or evidence.during.tally.requests < _FEWEST:
+    tally = evidence.during.tally
+    if not risers or tally.requests < _FEWEST:
         return _Answer(lines, [])
     # More load explains waiting and shedding. It does not explain errors.
-    tally = evidence.during.tally
-    is_overload = tally.shed + tally.slow_first_tokens + tally.slow_decodes + tally.preemptions
-    weight = 0.8 if is_overload and is_overload >= tally.failed else 0.25
+    overloaded = tally.shed + tally.slow_first_tokens + tally.slow_decodes + tally.preemptions
+    weight = 0.8 if overloaded and overloaded >= tally.failed else 0.25
     top, (new, old) = risers[0], own[risers[0]]
     part = rises[top] / sum(rises.values())
     others_rose = then > old and now - new >= _RISE * (then - old) and part < 0.9
-    if part >= _MOST_OF_IT and not others_rose:
+    # A full pool serves no more than before, so one tenant's rise may show only as its share.
+    has_surged = new >= _RISE * old and new - old >= _LARGE_PART * then
+    if part >= _MOST_OF_IT and has_surged and not others_rose:
         text = f"Tenant {lines[1][:-1]}, which is {part:.0%} of the rise."
         advice = f"Cap it with `tokenbooth tenant set {top} --rpm N --streams N`, or add capacity."
         return _Answer(lines, [_found("tenant", weight, text, advice)])
+    if now < _RISE * then:
+        return _Answer(lines, [])
     text = f"{lines[0]} The rise is spread over {len(risers)} tenants."
     advice = f"Let it grow: `tokenbooth pool show {evidence.pool}` says what holds it back."
     return _Answer(lines, [_found("demand", weight, text, advice)])
