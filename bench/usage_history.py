@@ -31,6 +31,7 @@ FIRST_DAY, DAYS = date(2031, 1, 1), 300
 MONTH = """SELECT tenant, model, sum(cost_nano) FROM {} WHERE day >= '2031-01-01'
            AND day < '2031-02-01' GROUP BY ALL ORDER BY ALL"""
 ONE_DAY = "SELECT tenant, model, sum(cost_nano) FROM {} WHERE day = '2031-01-15' GROUP BY ALL"
+THAT_DAY = "usage_between('2031-01-15', '2031-01-15')"
 
 # 200 tenants of very unequal size, with 3 keys each; 4 models; lengths and times spread over
 # decades; ids as the gateway mints them, with 74 random bits.
@@ -44,16 +45,19 @@ _GENERATED = """
             if(random() < 0.2, exp(8 + 6 * random()), 0)::BIGINT AS queue_us
         FROM range({start}, {end})
     ), timed AS (
-        SELECT *, if(random() < 0.5, floor(prompt_tokens * random() / 16) * 16, 0)::BIGINT AS cached,
+        SELECT *,
+            if(random() < 0.5, floor(prompt_tokens * random() / 16) * 16, 0)::BIGINT AS cached,
             queue_us + (20000 + prompt_tokens * 60 * random())::BIGINT AS first_token_us,
-            first_token_us + (completion_tokens * (15000 + 10000 * random()))::BIGINT AS duration_us,
+            (completion_tokens * (15000 + 10000 * random()))::BIGINT AS decoding_us,
             printf('%012x', us // 1000) AS minted
         FROM drawn
     )
     SELECT *, minted[:8] || '-' || minted[9:] || '-7' || (uuid()::VARCHAR)[16:] AS request_id,
         DATE '{day}' AS day, make_timestamp(us) AS admitted_at,
+        first_token_us + decoding_us AS duration_us,
         make_timestamp(us + duration_us + (2000 * random())::INT) AS settled_at, false AS internal,
-        'tenant-' || tenant_id AS tenant, 'key-' || tenant_id || '-' || floor(3 * random())::INT AS key_id,
+        'tenant-' || tenant_id AS tenant,
+        'key-' || tenant_id || '-' || floor(3 * random())::INT AS key_id,
         if(tenant_id % 9 = 0, 'reserved', 'shared') AS tier, 'model-' || model_id AS model,
         '1' AS version, 'champion' AS arm, NULL AS rollout_id, NULL AS adapter_id, NULL AS adapter,
         model_id AS pool_id, 'pool-' || model_id AS pool,
@@ -62,7 +66,8 @@ _GENERATED = """
         NULL AS batch_id, cached AS cached_tokens, false AS estimated, model_id AS price_id,
         model_id * 350000000 AS input_nano, model_id * 65000000 AS cached_nano,
         model_id * 1100000000::BIGINT AS output_nano,
-        model_id * ((prompt_tokens - cached) * 350 + cached * 65 + completion_tokens * 1100) AS cost_nano,
+        model_id * ((prompt_tokens - cached) * 350 + cached * 65 + completion_tokens * 1100)
+            AS cost_nano,
         if(luck < 0.02, 499, 200) AS status, NULL AS error_code,
         if(luck < 0.02, NULL, if(luck < 0.2, 'length', 'stop')) AS finish_reason,
         if(luck < 0.02, 'client_left', 'completed') AS outcome, NULL AS tool_calls_valid
@@ -96,7 +101,7 @@ def new_home(root: Path) -> Home:
     return home
 
 
-def fill(root: Path, a_day: int) -> None:
+def fill(root: Path, a_day: int, distinct_days: int) -> None:
     """`long` has all the days, and `short` a tenth of them."""
     long, short = (UsageFolder(new_home(root / name).usage) for name in ("long", "short"))
     db = duck.connect(threads="1", disabled_optimizers="statistics_propagation")
@@ -104,8 +109,11 @@ def fill(root: Path, a_day: int) -> None:
         for start in range(0, a_day, FILE_ROWS):
             place = "requests", str(FIRST_DAY + timedelta(days=number)), number * a_day + start + 1
             long.part(*place).parent.mkdir(exist_ok=True)
-            query = generated(number, a_day, start, min(a_day, start + FILE_ROWS))
-            db.execute(f"COPY ({query}) TO {duck.literal(long.part(*place))} ({FORMAT})")
+            if number < distinct_days:
+                query = generated(number, a_day, start, min(a_day, start + FILE_ROWS))
+                db.execute(f"COPY ({query}) TO {duck.literal(long.part(*place))} ({FORMAT})")
+            else:
+                long.part(*place).hardlink_to(long.part("requests", str(FIRST_DAY), start + 1))
             if number < DAYS // 10:
                 short.part(*place).parent.mkdir(exist_ok=True)
                 short.part(*place).hardlink_to(long.part(*place))
@@ -124,6 +132,8 @@ def measure(root: Path) -> dict[str, float]:
         "month_plain": lambda: long.execute(MONTH.format(plain)).fetchall(),
         "day_long": lambda: long.execute(ONE_DAY.format("usage")).fetchall(),
         "day_short": lambda: short.execute(ONE_DAY.format("usage")).fetchall(),
+        "range_long": lambda: long.execute(ONE_DAY.format(THAT_DAY)).fetchall(),
+        "range_short": lambda: short.execute(ONE_DAY.format(THAT_DAY)).fetchall(),
     }
     assert runs["month"]() == runs["month_plain"]() != []
     seconds: dict[str, list[float]] = {name: [] for name in runs}
@@ -157,7 +167,8 @@ def live(root: Path, a_round: int) -> None:
         compact(home, now + rests * GRACE)
     [file] = (file.stat() for file in UsageFolder(home.usage).parts("requests", str(FIRST_DAY)))
     print(
-        f"live export, {a_round:,} records a round: {statistics.mean(seconds) * 1000:.0f} ms a round "
+        f"live export, {a_round:,} records a round: "
+        f"{statistics.mean(seconds) * 1000:.0f} ms a round "
         f"(most {max(seconds) * 1000:.0f}); {file.st_blocks * 512 / len(rows):.1f} bytes a record "
         f"on disk, {file.st_size / len(rows):.1f} with its holes"
     )
@@ -167,6 +178,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=3_000_000, help="0 leaves the queries out")
     parser.add_argument("--live-round", type=int, default=1500, help="0 leaves the export out")
+    parser.add_argument(
+        "--distinct-days",
+        type=int,
+        default=DAYS,
+        help="generate only this many; later days are links to the first one's files",
+    )
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
@@ -178,7 +195,7 @@ def main() -> None:
             live(root, options.live_round)
         if not (a_day := -(-options.records // DAYS)):
             return
-        fill(root, a_day)
+        fill(root, a_day, max(1, options.distinct_days))
         # In a process of its own, for its peak of memory.
         command = [sys.executable, "-m", "bench.usage_history", "--measure", folder]
         took = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -187,6 +204,7 @@ def main() -> None:
     for what, ours, other, words in (
         ("a month", "month", "month_plain", "on one plain file"),
         ("a day", "day_long", "day_short", "with a tenth of the history"),
+        ("a day by usage_between", "range_long", "range_short", "with a tenth of the history"),
     ):
         print(
             f"{what}: {took[ours] * 1000:.0f} ms, against {took[other] * 1000:.0f} ms {words}: "

@@ -1,12 +1,13 @@
 -- DuckDB's views of a usage folder. Run this file in the folder, or after
---     SET VARIABLE usage_folder = '/path/to/usage';
+--     CREATE MACRO usage_folder() AS '/path/to/usage';
 -- Times are UTC, without a zone. `*_nano` is billionths of the box's currency, and `*_us` is
 -- microseconds. NULL is unknown or none. A filter on `day` spares all other days' files.
 
 SET TimeZone = 'UTC';
 
-CREATE OR REPLACE MACRO usage_path(name) AS
-    coalesce(getvariable('usage_folder'), '.') || '/' || name;
+-- Not a variable, which the connection's cursors would lack. JupySQL uses those.
+CREATE MACRO IF NOT EXISTS usage_folder() AS '.';
+CREATE OR REPLACE MACRO usage_path(name) AS usage_folder() || '/' || name;
 CREATE OR REPLACE MACRO by_day(source) AS TABLE
     FROM read_parquet(usage_path(source || '/*/*.parquet'), hive_partitioning = true);
 CREATE OR REPLACE MACRO whole(source) AS TABLE
@@ -15,7 +16,7 @@ CREATE OR REPLACE MACRO whole(source) AS TABLE
 CREATE OR REPLACE MACRO money(nano) AS (nano::DECIMAL(28, 0) * 0.000000001)::DECIMAL(38, 9);
 
 -- One row a settled request, the box's own included.
-CREATE OR REPLACE VIEW usage AS
+CREATE OR REPLACE MACRO usage_of(files) AS TABLE
 SELECT
     request_id,         -- Its X-Request-Id.
     day,                -- The day on which it is booked: that of admission, unless that month had closed.
@@ -58,7 +59,17 @@ SELECT
     outcome,            -- completed, client_left, refused, engine_failed, deadline, cut or gateway_died.
     tool_calls_valid,   -- Whether its tool calls were well formed. Judged in rollouts only.
     seq                 -- Its place in the order of settlement.
-FROM by_day('requests');
+FROM read_parquet(files, hive_partitioning = true, allow_empty = true);
+
+CREATE OR REPLACE VIEW usage AS FROM usage_of(usage_path('requests/*/*.parquet'));
+
+-- The rows of `usage` from one day through another, without even listing the other days' files.
+-- The first pattern is of the empty file, which gives the columns when those days have none.
+CREATE OR REPLACE MACRO usage_between(first_day, last_day) AS TABLE
+    FROM usage_of([usage_path('requests/day=1970-01-01/*.parquet')] || list_transform(
+        generate_series(first_day::DATE, last_day::DATE, INTERVAL 1 DAY),
+        lambda d: usage_path('requests/day=' || d::DATE || '/*.parquet')
+    ));
 
 -- Counts of requests that were refused before admission, and so are not in `usage`.
 CREATE OR REPLACE VIEW refusals AS

@@ -17,6 +17,8 @@ from appliance.store.database import Store
 log = logging.getLogger(__name__)
 
 _PRUNE_EVERY = 10 * MINUTE
+# Whatever else follows `requests` gets time to catch up after a long stop.
+_FIRST_PRUNE_AFTER = 2 * MINUTE
 _RETRY_AFTER = MINUTE
 
 
@@ -24,7 +26,7 @@ class UsageKeeper:
     def __init__(self, home: Home, settings: UsageSettings) -> None:
         self._home, self._settings = home, settings
         self.sampler = Sampler()
-        self._pruned_at: Micros | None = None
+        self._prune_at: Micros | None = None
         self._failed_at: dict[str, Micros] = {}
 
     def round(self, store: Store, now: Micros) -> bool:
@@ -36,12 +38,14 @@ class UsageKeeper:
             return exported is None
         if not self._rests("compaction", now):
             self._attempt(store, "compaction", now, lambda: compact(home, now))
-        due = self._pruned_at is None or abs(now - self._pruned_at) >= _PRUNE_EVERY
-        if due and not self._rests("pruning", now):
+        # The second is a clock that was set back.
+        if self._prune_at is None or self._prune_at > now + _PRUNE_EVERY:
+            self._prune_at = now + _FIRST_PRUNE_AFTER
+        if now >= self._prune_at and not self._rests("pruning", now):
             done = self._attempt(
                 store, "pruning", now, lambda: prune(home, store, self._settings, now)
             )
-            self._pruned_at = now if done else None
+            self._prune_at = now + _PRUNE_EVERY if done else now
         return True
 
     def _rests(self, step: str, now: Micros) -> bool:

@@ -29,7 +29,8 @@ _READING_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CT
 # Some of the others write files, or run SQL that is given as text.
 _TABLE_FUNCTIONS = {
     *("range", "generate_series", "unnest", "repeat", "json_each", "json_tree", "histogram"),
-    *("read_parquet", "duckdb_columns", "duckdb_views", "duckdb_functions", "by_day", "whole"),
+    *("read_parquet", "duckdb_columns", "duckdb_views", "duckdb_functions"),
+    *("usage_between", "by_day", "whole"),
 }
 
 

@@ -11,7 +11,10 @@ from appliance.analytics.folder import UsageFolder
 from appliance.errors import Forbidden, NotFound, Unavailable
 from appliance.shipped import shipped_folder
 
-_VIEW = re.compile(r"((?:^-- .*\n)+)CREATE OR REPLACE VIEW (\w+) AS\n((?s:.*?));$", re.MULTILINE)
+_VIEW = re.compile(
+    r"((?:^-- .*\n)+)CREATE OR REPLACE \w+ (\w+?)(?: AS|_of\(files\) AS TABLE)\n((?s:.*?));$",
+    re.MULTILINE,
+)
 _COLUMN = re.compile(r"(\w+),? +-- (.*)")
 
 
@@ -38,10 +41,8 @@ def open_usage(folder: str | os.PathLike[str], **config: str) -> duck.Duck:
     except PermissionError:
         raise Forbidden(f"You may not read {root}. Ask to join its group.") from None
     connection = duck.connect(**config)
-    # A macro in place of the variable, which the connection's cursors would not have.
-    script = _script().replace("coalesce(getvariable('usage_folder'), '.')", duck.exact(root))
     try:
-        connection.execute(script)
+        connection.execute(f"CREATE MACRO usage_folder() AS {duck.exact(root)};\n{_script()}")
     except duckdb.Error as error:
         connection.close()
         raise Unavailable(f"The usage folder cannot be read. {duck.first_line(error)}") from error

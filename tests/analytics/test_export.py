@@ -240,12 +240,12 @@ def test_the_group_can_read_it_and_finds_no_secret(home, store):
     assert not [one for one in (digest.hex(), str(digest), secret, "token-in-url") if one in text]
 
 
-def test_plain_duckdb_opens_a_copy_from_inside_or_by_a_variable(home, store, tmp_path):
+def test_plain_duckdb_opens_a_copy_from_inside_or_by_its_path(home, store, tmp_path):
     serve_days(store)
     export(home, store, NOW)
     copy = shutil.copytree(home.usage, tmp_path / "copy")
     shutil.rmtree(home.usage)
-    for folder, first in ((copy, ""), (tmp_path, f"SET VARIABLE usage_folder = '{copy}';")):
+    for folder, first in ((copy, ""), (tmp_path, f"CREATE MACRO usage_folder() AS '{copy}';")):
         with chdir(folder), duckdb.connect() as db:
             db.execute(first + (copy / "views.sql").read_text())
-            assert db.execute(COUNTS).fetchall() == [(6, 6, 6 * COST)]
+            assert db.cursor().execute(COUNTS).fetchall() == [(6, 6, 6 * COST)]

@@ -9,11 +9,12 @@ from appliance.analytics import pruning
 from appliance.analytics.export import export, writing
 from appliance.analytics.folder import UsageFolder
 from appliance.analytics.history import load_history
+from appliance.analytics.keeper import UsageKeeper
 from appliance.analytics.sources import REQUESTS
 from appliance.billing import account_views, credit
 from appliance.billing.request_records import request_record
 from appliance.billing.verification import verify_ledger
-from appliance.clock import DAY
+from appliance.clock import DAY, MINUTE
 from appliance.errors import Conflict, Invalid, NotFound
 from appliance.host.backup.making import make_backup
 from appliance.host.home import Home
@@ -130,6 +131,15 @@ def test_lines_of_an_unfinished_batch_stay(home, store):
     assert verify_ledger(store).balanced
     shown = "SELECT price_id, discount_percent, cost_nano FROM usage WHERE batch_id = 'batch-1'"
     assert ask(home, shown) == [(1, 50, COST // 2)]
+
+
+def test_the_controllers_rounds_prune_soon_after_the_start(home, store):
+    serve_days(store)
+    keeper = UsageKeeper(home, pruning.UsageSettings())
+    keeper.round(store, NOW)
+    assert len(kept(store)) == 6
+    keeper.round(store, NOW + 2 * MINUTE)
+    assert kept(store) == [DAYS[-1]] * 2
 
 
 def test_nothing_is_pruned_during_a_backup(home, store):

@@ -92,7 +92,7 @@ def test_a_box_exports_as_it_serves_and_has_exported_all_once_stopped(tmp_path):
         assert box.cli("cost", "set", "2.10")["hour_nano"] == 2_100_000_000
         assert tenant.chat(max_tokens=3).is_success
     assert ask(box.home, "SELECT count(*), sum(cost_nano) FROM usage WHERE NOT internal") == [
-        tuple(box.query("SELECT sum(requests), sum(cost_nano) FROM totals")[0])
+        tuple(box.query("SELECT sum(requests), sum(cost_nano) FROM totals")[0].values())
     ]
     assert ask(box.home, "SELECT count(*) FROM engine_runs WHERE ended_at IS NULL") == [(0,)]
     assert ask(box.home, "SELECT sum(gpu_cost_nano) > 0 FROM daily_margin") == [(True,)]

@@ -37,6 +37,15 @@ def test_every_column_of_every_view_is_described(home):
             db.cursor().execute(f"FROM {name}").fetchall()
 
 
+def test_a_range_of_days_gives_the_rows_that_the_view_gives(home, store):
+    serve_days(store)
+    export(home, store, NOW)
+    chosen = ask(home, "FROM usage_between('2031-01-20', '2031-02-01') ORDER BY seq")
+    assert len(chosen) == 4
+    assert chosen == ask(home, "FROM usage WHERE day <= '2031-02-01' ORDER BY seq")
+    assert ask(home, "SELECT cost FROM usage_between(DATE '2040-01-01', '2040-01-02')") == []
+
+
 def test_the_ledger_adds_up_to_the_balance(home, store):
     first, *_ = serve_days(store)
     credit.refund(store, act("2031-02-10"), credit.Refund(request_id=first, amount_nano=7))
