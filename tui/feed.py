@@ -90,7 +90,7 @@ async def off_loop(call: Callable[[], Result]) -> Result:
 
     def settle(how: Callable[[Any], None], outcome: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(lambda: future.done() or how(outcome))
+            loop.call_soon_threadsafe(lambda: None if future.done() else how(outcome))
 
     def run() -> None:
         try:

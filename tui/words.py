@@ -9,6 +9,7 @@ from tui.colours import BAD, DIM, GOOD, WARN
 UNKNOWN = "?"
 # There is nothing to measure, as a hit rate without a request.
 NOTHING = "-"
+LOADING = "Loading…"
 
 _NANO = 10**9
 _SIGNS = {GOOD: "●", WARN: "▲", BAD: "✗", DIM: "○"}

@@ -1,5 +1,6 @@
 """`tokenbooth tui`."""
 
+import gc
 import sys
 
 import click
@@ -30,8 +31,12 @@ def tui(invocation: Invocation, box: Connection) -> None:
             "The screen needs a terminal. Over SSH use `ssh -t`; in a script use `tokenbooth "
             "status`, or add --json."
         )
+    # What is imported lives to the end, so collecting meanwhile only delays the first draw.
+    gc.disable()
     from tui.app import OperatorScreen
 
+    gc.freeze()
+    gc.enable()
     screen = OperatorScreen(box)
     screen.run()
     sys.exit(screen.return_code)

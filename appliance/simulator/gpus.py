@@ -158,6 +158,9 @@ class SimulatedGpus:
 def _group_lives(group: int) -> bool:
     try:
         os.killpg(group, 0)
+    except PermissionError:
+        # Under systemd an engine is another user's process.
+        return True
     except OSError:
         return False
     return True

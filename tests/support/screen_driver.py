@@ -6,6 +6,7 @@ import time
 from contextlib import asynccontextmanager
 
 from tui.app import OperatorScreen
+from tui.words import LOADING
 
 SMALL, LARGE = (80, 24), (200, 60)
 
@@ -60,7 +61,7 @@ class Driver:
     async def settle(self):
         await self.pilot.pause(0)
         await self.until(
-            lambda: self.app.outage or (self.app.pane.frame and " … " not in self.text)
+            lambda: self.app.outage or (self.app.pane.frame and LOADING not in self.text)
         )
         await self.pilot.pause(0)
 

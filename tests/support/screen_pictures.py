@@ -76,10 +76,7 @@ def picture(strips):
         "<title>Tokenbooth's screen, with sample data</title>",
         f'<rect width="{width}" height="{height}" rx="8" fill="{colours.BACKGROUND}"/>',
         *backs,
-        *(
-            f'<path fill="{ink}" d="{"".join(outlines)}"/>'
-            for ink, outlines in shapes.items()
-        ),
+        *(f'<path fill="{ink}" d="{"".join(outlines)}"/>' for ink, outlines in shapes.items()),
         *texts,
         "</svg>\n",
     ]

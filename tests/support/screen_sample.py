@@ -129,12 +129,16 @@ TENANTS = [
 EVENTS = [
     shapes.EventView(90 - number, ago(seconds), *rest)
     for number, (seconds, *rest) in enumerate([
-        (41, "info", "engine_starting", f"engine 19 ({BIG})", "Starting on GPU 7: to replace engine 14."),
+        (41, "info", "engine_starting", f"engine 19 ({BIG})",
+         "Starting on GPU 7: to replace engine 14."),
         (46, "warning", "engine_failed", f"engine 14 ({BIG})", f"Failed: GPU 3: {XID}."),
         (47, "alert", "gpu_cordoned", "gpu 3", f"{XID}. The GPU is cordoned and its engine moves."),
-        (610, "info", "rollout_step", f"model {SMALL}", "Version 2 passed at 5%, and now gets 25%."),
-        (1900, "info", "pool_scaled", f"pool {BIG}", "From 3 to 4 engines: 171 requests for 192 slots."),
-        (5400, "info", "pool_scaled", f"pool {SMALL}", "From 3 to 2 engines: quiet for 10 minutes."),
+        (610, "info", "rollout_step", f"model {SMALL}",
+         "Version 2 passed at 5%, and now gets 25%."),
+        (1900, "info", "pool_scaled", f"pool {BIG}",
+         "From 3 to 4 engines: 171 requests for 192 slots."),
+        (5400, "info", "pool_scaled", f"pool {SMALL}",
+         "From 3 to 2 engines: quiet for 10 minutes."),
     ])
 ]  # fmt: skip
 ALERTS = [
@@ -144,18 +148,21 @@ ALERTS = [
     )
     for number, name, subject, pool, urgency, summary, runbook, seconds in [
         (7, "gpu_fault", "gpu GPU-3", None, "page", f"{XID}.", "gpu-fault", 45),
-        (6, "first_token_burn", f"pool {BIG}, tier shared", BIG, "ticket", "First tokens burn the budget at 3.4×.", "slo-breach", 1500),
+        (6, "first_token_burn", f"pool {BIG}, tier shared", BIG, "ticket",
+         "First tokens burn the budget at 3.4×.", "slo-breach", 1500),
     ]
 ]  # fmt: skip
 ROLLOUT = shapes.RolloutView(
     id=3, model=SMALL, champion="1", challenger="2", state="running", note="", percent=25,
     next_percent=None, step=2, steps=(5, 25, 50), shadow_percent=0, manual=True, replace=False,
-    allowed_tenants=[], started_by="admin", started_at=ago(2400), ended_at=None, rollback_until=None,
+    allowed_tenants=[], started_by="admin", started_at=ago(2400), ended_at=None,
+    rollback_until=None,
     pools=[
         ArmPool(name=name, version=version, ready=ready, min_replicas=1, lent_replicas=0)
         for name, version, ready in [(SMALL, "1", 2), (NEXT, "2", 1)]
     ],
-    verdict=Verdict(outcome="pass", reason="The challenger is within every margin.", comparisons=tuple(
+    verdict=Verdict(outcome="pass", reason="The challenger is within every margin.",
+                    comparisons=tuple(
         Comparison(metric=metric, unit=unit, tier="all", standing=standing, champion=old,
                    challenger=new, champion_samples=9000, challenger_samples=3000)
         for metric, unit, standing, old, new in [
@@ -188,7 +195,10 @@ def objective(pool, sli, words, target, left, rate):
         pool=pool, tier="shared", sli=sli, objective=words, target=target, bad=0, total=10**6,
         attainment=1 - (1 - target) * (1 - left), budget_left=left,
         state="ticket" if rate > 3 else "ok",
-        burns=[slo.Burn(window=w, seconds=0, bad=0, total=1, rate=rate * f) for w, f in windows.items()],
+        burns=[
+            slo.Burn(window=window, seconds=0, bad=0, total=1, rate=rate * factor)
+            for window, factor in windows.items()
+        ],
     )  # fmt: skip
 
 

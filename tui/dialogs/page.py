@@ -34,7 +34,7 @@ class PageDialog(ModalScreen[None]):
 
     def on_mount(self) -> None:
         self._panel.hint("esc closes")
-        self._panel.say("…")
+        self._panel.say(words.LOADING)
         self.run_worker(self._follow())
 
     async def _follow(self) -> None:

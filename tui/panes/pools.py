@@ -89,7 +89,7 @@ class Pools(Pane[PoolsSnapshot]):
             self._engines.update(None if pool else [])
         if not (pool and detail):
             for panel in (self._latency, self._scaler, self._rollout):
-                panel.say("…" if pool else "")
+                panel.say(words.LOADING if pool else "")
             if pool:
                 self.post_message(self.Wants())
             return

@@ -82,7 +82,7 @@ class Slos(Pane[Snapshot]):
         if slo is None:
             self._history.say("")
         elif frame.wish.history != self.wish().history:
-            self._history.say("…")
+            self._history.say(words.LOADING)
             self.post_message(self.Wants())
         elif frame.history is None:
             self._history.say("It cannot be read.")

@@ -28,7 +28,7 @@ _FEW_DAYS = 3
 
 
 class Tenants(Pane[TenantsSnapshot]):
-    SHARING = ("account", "keys", "requests")
+    SHARING = ("account", "requests", "keys")
 
     def __init__(self) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class Tenants(Pane[TenantsSnapshot]):
             self._requests.update(detail.requests)
             return
         # Another tenant's keys must never be under the cursor.
-        self._account.say("…" if tenant else "")
+        self._account.say(words.LOADING if tenant else "")
         self._keys.update(None if tenant else [])
         self._requests.update(None if tenant else [])
         if tenant:

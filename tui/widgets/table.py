@@ -128,7 +128,7 @@ class Table(Panel, Generic[Row]):
         self.place(" ".join(filter(None, (where, self.filter and f"/{self.filter}"))))
         if not self.rows:
             nothing = "Nothing matches the filter. Esc clears it." if self._given else self.empty
-            return [words.styled("…" if self._given is None else nothing, DIM)]
+            return [words.styled(words.LOADING if self._given is None else nothing, DIM)]
         cells = [[c.text(row) for c in self.columns] for row in self.rows[self.top :][:room]]
         titles = [self._heading(number) for number in range(len(self.columns))]
         self._lay_out([titles, *cells], width)
