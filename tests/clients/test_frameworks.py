@@ -56,7 +56,8 @@ def test_pydantic_ai(served, weather, path):
         turn = (
             {"max_tokens": 8} if weather.asked else {"max_tokens": 96, "tool_choice": ["weather"]}
         )
-        return turn | {"extra_body": {"temperature": 0}}
+        # For a later version of Anthropic's API, the framework drops the temperature.
+        return turn | {"temperature": 0, "extra_headers": {"anthropic-version": "2023-06-01"}}
 
     tenant = served.tenant()
     agent = Agent(

@@ -103,5 +103,6 @@ def test_folding_keeps_choices_calls_reasoning_and_logprobs_apart():
             {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
         ],
     }
-    assert (second["message"]["content"], second["logprobs"]) == ("Hello", {"content": [1, 2]})
+    assert second["message"]["content"] == "Hello"
+    assert second["logprobs"] == {"content": [1, 2], "refusal": None}
     assert [first["finish_reason"], second["finish_reason"]] == ["tool_calls", "length"]
