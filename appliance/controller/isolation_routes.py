@@ -32,7 +32,7 @@ async def start_measurement(call: Caller, data: JSONBody[runs.Order]) -> runs.Ru
     return await call.write(lambda store, act: runs.start(store, act, data))
 
 
-@get("/isolation/measurements/{run_id:int}", opt=ADMIN)
+@get("/isolation/measurements/{run_id:int}", opt=READ)
 async def show_measurement(call: Caller, run_id: RunId) -> runs.Run:
     return await call.read(lambda store: runs.get(store, run_id))
 
