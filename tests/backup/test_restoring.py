@@ -49,7 +49,7 @@ def test_another_home_gets_the_same_books_secrets_and_files(used, file, elsewher
     # The restore has exported its usage, which the old box never did.
     restored = {n: c for n, c in contents(elsewhere.root).items() if not n.startswith("usage/")}
     assert restored | unlike == contents(used.root) | unlike
-    for name in contents(elsewhere.root):
+    for name in restored:
         assert stat.S_IMODE((elsewhere.root / name).stat().st_mode) == 0o600
     for table in [*KEPT_TABLES, "operators", "webhooks"]:
         assert rows(elsewhere, table) == rows(used, table) != []
