@@ -92,6 +92,8 @@ def tokenbooth(context: click.Context, home: str | None, as_json: bool) -> None:
 
 
 def main() -> None:
+    # httpx would load rich and pygments for a command line of its own, which takes 50 ms.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         sys.exit(tokenbooth.main(prog_name="tokenbooth", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 import click
@@ -11,6 +12,7 @@ from appliance.cli.fleet_text import REPORT_SECONDS, engine_table, event_line, p
 
 if TYPE_CHECKING:
     from appliance.fleet.reports import BoxStatus
+    from appliance.host.home import Home
 
 _MODES = {
     "gpu": "GPUs",
@@ -30,13 +32,26 @@ def status(invocation: Invocation) -> None:
     Example:
       tokenbooth status --json
     """
-    from appliance.client import fleet
-    from appliance.client.connection import Connection
     from appliance.observe.telemetry.address import metrics_url
 
-    with Connection(invocation.home, timeout=REPORT_SECONDS) as box:
-        report = fleet.status(box)
+    report = _report(invocation.home)
     invocation.show(report, lambda: _text(report, metrics_url(invocation.home)))
+
+
+def _report(home: Home) -> BoxStatus:
+    """The controller would read the same store, and its client doubles this command's time."""
+    as_operator = any(name.startswith("TOKENBOOTH_TOKEN") for name in os.environ)
+    if not as_operator and os.access(home.store, os.R_OK | os.W_OK):
+        from appliance.fleet.reports import box_status
+        from appliance.store.database import Store
+
+        with Store(home.store) as store, store.read():
+            return box_status(store, home)
+    from appliance.client import fleet
+    from appliance.client.connection import Connection
+
+    with Connection(home, timeout=REPORT_SECONDS) as box:
+        return fleet.status(box)
 
 
 def _text(report: BoxStatus, metrics: str | None) -> str:

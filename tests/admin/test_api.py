@@ -31,6 +31,7 @@ BILLING_MAY = PAYMENTS_MAY | {
     "POST /tenants/{name}/fees",
     "POST /tenants/{name}/fees/end",
     "POST /ledger/accept-clock",
+    "POST /gpu-costs",
     "POST /prices",
     "POST /prices/end",
     "POST /prices/{price_id}/approve",
@@ -79,7 +80,7 @@ def test_every_route_refuses_without_a_valid_token(served, http, routes):
 
 @pytest.mark.parametrize("role", ["read-only", "billing", "payments", "admin"])
 def test_every_route_lets_in_exactly_its_roles(served, http, routes, role):
-    reads = {route for route in routes if route.startswith("GET")}
+    reads = {route for route in routes if route.startswith("GET")} | {"POST /usage/sql"}
     expected = {
         "read-only": reads,
         "billing": reads | BILLING_MAY,
