@@ -14,6 +14,7 @@ from appliance.cli.welcome import Welcome, welcome_text
 from appliance.errors import Conflict
 from appliance.host.home import Home
 from appliance.host.locks import Lock, is_held
+from appliance.host.service.layout import TARGET, is_service
 
 if TYPE_CHECKING:
     from appliance.host.ports import Port
@@ -58,6 +59,11 @@ def up(
     from appliance.host.settings import load_settings
 
     home, progress, stop = call.home, ProgressLine(), _StopSignals()
+    if is_service(home):
+        raise Conflict(
+            f"{home.root} belongs to the service. Start that with `systemctl start {TARGET}`, "
+            "or choose another folder with --home."
+        )
     forbid_core_dumps()
     home.prepare()
     with _claim(home), ExitStack() as claims:

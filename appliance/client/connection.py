@@ -13,6 +13,7 @@ import msgspec
 from appliance.client.failures import LAGGING_HEADER, FailureBody, from_wire
 from appliance.errors import Forbidden, Invalid, Unavailable
 from appliance.host.home import Home
+from appliance.host.service.layout import TARGET, is_service
 from appliance.tenants.operators import Unauthenticated
 
 Shape = TypeVar("Shape")
@@ -146,8 +147,9 @@ class Connection:
             raise Unavailable(f"The controller did not answer. Try again.{doubt}") from error
 
     def _away(self) -> ControllerAway:
+        start = f"systemctl start {TARGET}" if is_service(self.home) else "tokenbooth up"
         return ControllerAway(
-            f"No controller is running for {self.home.root}. Start the box with `tokenbooth up`, "
+            f"No controller is running for {self.home.root}. Start the box with `{start}`, "
             "or name another home with --home."
         )
 

@@ -24,13 +24,13 @@ def waiting_for(home: Home, store: Store, url: str) -> str | None:
     # With no live model it cannot be ready, and must still start so that one can be gated.
     check = "ready" if pools else "live"
     admits = home.admin_socket.exists() and live_desks(store, home)
-    if not (admits and _answers(f"{url}/health/{check}")):
+    if not (admits and answers(url, check)):
         return "Starting the gateway"
     return None
 
 
-def _answers(url: str) -> bool:
+def answers(url: str, check: str = "ready") -> bool:
     try:
-        return httpx.get(url, trust_env=False, verify=False).is_success
+        return httpx.get(f"{url}/health/{check}", trust_env=False, verify=False).is_success
     except httpx.TransportError:
         return False

@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -17,12 +18,10 @@ from packaging.utils import canonicalize_name
 import appliance
 from appliance.errors import Invalid, Unavailable
 from appliance.host.cache_work import Progress
-from appliance.shipped import shipped_folder
 
 OWN_PACKAGES = ("appliance", "tui")
 _DISTRIBUTION = "tokenbooth"
 _ORIGIN = Path(appliance.__file__).parents[1]
-_SHIPPED = ("models", "state", "systemd", "notebooks")
 
 
 def copy_running_release(packages: Path, extras: Sequence[str], progress: Progress) -> None:
@@ -36,8 +35,10 @@ def copy_running_release(packages: Path, extras: Sequence[str], progress: Progre
                 _copy(source, packages / file)
     for name in OWN_PACKAGES:
         _copy_tree(_ORIGIN / name, packages / name)
-    for name in _SHIPPED:
-        _copy_tree(shipped_folder(name), packages / "appliance" / "_shipped" / name)
+    if clone := _clone_s_description():
+        shipped = clone["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+        for name, place in shipped.items():
+            (_copy_tree if (_ORIGIN / name).is_dir() else _copy)(_ORIGIN / name, packages / place)
     about = packages / f"{_DISTRIBUTION}-{appliance.__version__}.dist-info"
     about.mkdir()
     lines = ["Metadata-Version: 2.1", f"Name: {_DISTRIBUTION}", f"Version: {appliance.__version__}"]
@@ -64,12 +65,17 @@ def needed_libraries(extras: Sequence[str]) -> list[metadata.Distribution]:
     return [found[name] for name in sorted(found)]
 
 
+def _clone_s_description() -> dict[str, Any] | None:
+    if (_ORIGIN / "appliance/_shipped").exists():
+        return None
+    return tomllib.loads((_ORIGIN / "pyproject.toml").read_text(encoding="utf-8"))
+
+
 def _own_requirements() -> list[str]:
     """In a clone, what pip once noted of it may be out of date."""
-    described = _ORIGIN / "pyproject.toml"
-    if (_ORIGIN / "appliance/_shipped").exists() or not described.exists():
+    if (clone := _clone_s_description()) is None:
         return _find(_DISTRIBUTION, ()).requires or []
-    project = tomllib.loads(described.read_text(encoding="utf-8"))["project"]
+    project = clone["project"]
     return project["dependencies"] + [  # type: ignore[no-any-return]
         f"{each}; extra == '{extra}'"
         for extra, requirements in project.get("optional-dependencies", {}).items()

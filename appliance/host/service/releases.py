@@ -126,8 +126,11 @@ def _new_release(
     folder.mkdir(parents=True)
     try:
         progress("Making the application's environment")
-        command = [python, "-I", "-m", "venv", *["--without-pip"] * (not with_pip), folder]
-        _run(command, "On Debian or Ubuntu, install python3-venv.")
+        options = [] if with_pip else ["--without-pip"]
+        _run(
+            [python, "-I", "-m", "venv", *options, folder],
+            "On Debian or Ubuntu, install python3-venv.",
+        )
         (folder / "bin/run").write_text(_RUN, encoding="ascii")
         yield folder.resolve()
     except BaseException:

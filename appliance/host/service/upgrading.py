@@ -1,5 +1,6 @@
 """`tokenbooth upgrade`: another release takes over as in a restart. Call it as root."""
 
+import time
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,7 @@ from appliance import clock
 from appliance.errors import Conflict, Invalid, NotFound, Unavailable
 from appliance.host.backup.scheduled import back_up
 from appliance.host.cache_work import Progress
+from appliance.host.readiness import answers
 from appliance.host.restarts import Restarted, settings_for_restart
 from appliance.host.service import folders, releases, units
 from appliance.host.service.identity import as_service_user
@@ -17,8 +19,11 @@ from appliance.host.service.restarting import restart_service
 from appliance.host.service.steps import run_step
 from appliance.host.settings import load_settings
 from appliance.host.systemctl import systemctl, unit_property
+from appliance.observe.desks import live_desks
 from appliance.store.database import Store
 from appliance.tenants import audit
+
+_READY_SECONDS = 10.0
 
 
 class Upgraded(Restarted, frozen=True, kw_only=True):
@@ -77,16 +82,28 @@ def _current(layout: Layout) -> Release:
     return current
 
 
+def _require_ready(url: str) -> None:
+    deadline = time.monotonic() + _READY_SECONDS
+    while not answers(url):
+        if time.monotonic() > deadline:
+            raise Unavailable("The new gateway started, but found no pool that it can serve.")
+        time.sleep(0.25)
+
+
 def _move(
     layout: Layout, old: Release, new: Release, backup: str | None, progress: Progress
 ) -> Upgraded:
     files = {path: path.read_bytes() for path in units.system_files(layout) if path.exists()}
     gateways, way_back = units.gateways(layout), layout.previous.resolve()
     controller = unit_property(CONTROLLER, "InvocationID")
+    with as_service_user(), Store(layout.home.store) as store:
+        was_ready = any(answers(desk.url) for desk in live_desks(store, layout.home)[-1:])
     # First, so that `--rollback` works after a power cut in the middle.
     units.point(layout.previous, Path("releases", Path(old.folder).name))
     try:
         done = msgspec.json.decode(run_step(new, "activate"), type=Restarted)
+        if was_ready:
+            _require_ready(done.url)
     except (Unavailable, KeyboardInterrupt) as error:
         progress("Going back to the release that was serving")
         units.point(layout.current, layout.previous.readlink())
