@@ -42,7 +42,9 @@ def pydantic_model(tenant, path):
     box = tenant.box
     if path == "/v1/messages":
         provider = AnthropicProvider(base_url=box.url, api_key=tenant.key)
-        return AnthropicModel(box.model, provider=provider)
+        # Without this, it sends no `strict` to a model that it does not know.
+        profile = {"supports_json_schema_output": True}
+        return AnthropicModel(box.model, provider=provider, profile=profile)
     kind = OpenAIResponsesModel if path == "/v1/responses" else OpenAIChatModel
     return kind(box.model, provider=OpenAIProvider(base_url=f"{box.url}/v1", api_key=tenant.key))
 
