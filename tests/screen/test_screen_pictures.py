@@ -28,6 +28,9 @@ async def test_without_colour_nothing_is_lost_and_the_cursor_still_shows(sample,
     async with opened(sample, "5", note="SAMPLE DATA") as screen:
         assert screen.text == (SNAPSHOTS / "gpus-80x24.txt").read_text()
         segments = [segment for strip in screen.strips() for segment in strip]
+        await screen.press("u")
+        marked = [s.text for strip in screen.strips() for s in strip if s.style.reverse]
+        assert any("confirm" in text for text in marked)
     colours = {c for s in segments for c in (s.style.color, s.style.bgcolor) if c}
     assert all(colour.is_default for colour in colours)
     assert any("▸" in segment.text and segment.style.reverse for segment in segments)

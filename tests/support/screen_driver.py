@@ -43,7 +43,11 @@ class Driver:
 
     async def type(self, text):
         """Over what the field holds."""
-        await self.pilot.press("end", "ctrl+u", *text)
+        field = self.app.focused
+        await self.pilot.press("end", "ctrl+u")
+        await self.until(lambda: field.value == "")
+        await self.pilot.press(*text)
+        await self.until(lambda: field.value == text)
 
     async def click(self, text):
         y, line = next((y, line) for y, line in enumerate(self.text.splitlines()) if text in line)
@@ -63,12 +67,14 @@ class Driver:
         await self.until(
             lambda: self.app.outage or (self.app.pane.frame and LOADING not in self.text)
         )
+        await self.until(lambda: self.app.focused)
         await self.pilot.pause(0)
 
 
 @asynccontextmanager
 async def opened(box, *keys, size=SMALL, **options):
     app = OperatorScreen(box, **options)
+    app.NOTIFICATION_TIMEOUT = 600
     async with app.run_test(size=size, notifications=True) as pilot:
         driver = Driver(app, pilot)
         await driver.settle()

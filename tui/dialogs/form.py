@@ -43,6 +43,10 @@ class FormDialog(ModalScreen[str | Page | Form | None]):
                 yield Button("Enter: confirm", "primary", id="confirm", compact=True)
                 yield Button("Esc: cancel", id="cancel", compact=True)
 
+    def on_mount(self) -> None:
+        # While a button shows that it was pressed, it ignores Enter.
+        self.query_one("#confirm", Button).active_effect_duration = 0
+
     def on_input_submitted(self) -> None:
         self._confirm()
 
