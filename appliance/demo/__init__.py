@@ -1,0 +1,1 @@
+"""A simulated box with invented tenants and a month of generated history."""
