@@ -87,6 +87,16 @@ def test_an_old_fault_on_a_gpu_that_serves_on_is_not_blamed(rig):
     assert rig.explain("first_token_burn").causes[0].cause == "demand"
 
 
+def test_a_second_incident_is_compared_with_the_calm_and_not_with_the_first(rig):
+    def noisy():
+        calm(rig, **SLOW), rig.serve(20, 2, **SLOW)
+
+    rig.run(45, noisy, rig.step, alerts=False)
+    rig.run(10, lambda: calm(rig), rig.step, alerts=False)
+    rig.run(6, noisy, rig.step)
+    assert rig.explain().causes[0].text.startswith("Tenant t2")
+
+
 def test_a_gpu_fault_outranks_the_retries_that_it_causes(rig):
     def retrying():
         calm(rig, **SLOW), calm(rig, **SLOW)
@@ -112,7 +122,11 @@ def test_a_bad_rollout_outranks_the_load_that_it_moves_to_its_pool(rig, flaw, na
     first = rig.explain().causes[0]
     assert (alert.name, alert.pool, first.cause) == (name, f"{MODEL}@v2", "rollout")
     assert "rollout abort sim-chat" in first.advice
+    assert "demand" not in [finding.cause for finding in rig.explain().causes]
+    closed = {"enabled": 0, "name": f"{alert.pool}~{challenger}"}
+    rig.store.update("pools", challenger, **closed)
     assert_it_resolves(rig, alert, "rollout")
+    assert {each.pool for each in rig.alerts(resolved=True)} == {alert.pool}, "and fires no other"
 
 
 def test_a_change_just_before_is_a_cause_and_one_made_meanwhile_is_not(rig):

@@ -132,10 +132,14 @@ class Explainer:
         return self._told(title, facts, pool_id, span, alert.runbook, own, tier or "shared")
 
     def _pool_of(self, alert: Alert, at: Micros) -> int | None:
-        """A rollout's is its challenger's, and a GPU's that of its last engine."""
+        """A rollout's is its challenger's, and a GPU's that of its last engine.
+
+        A pool that has closed since has given up its name.
+        """
         found: int | None = self._store.value(
             """SELECT coalesce(
-                (SELECT id FROM pools WHERE name = :pool),
+                (SELECT id FROM pools WHERE name IN (:pool, :pool || '~' || id)
+                 AND created_at <= :at ORDER BY id DESC),
                 (SELECT pools.id FROM rollouts JOIN pools ON model_id = challenger_id
                  WHERE 'rollout ' || rollouts.name = :subject AND started_at <= :at
                  ORDER BY rollouts.id DESC, pools.id DESC),

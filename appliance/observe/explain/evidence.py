@@ -99,6 +99,17 @@ def troubled_span(
     return next((run for run in reversed(runs) if run[0] <= began_by), None)
 
 
+def calm_span(bad_steps: Iterable[Micros], step: Micros, wanted: Span, lead: Micros) -> Span:
+    """The latest stretch that is free of earlier trouble and of its `lead`, if it is at least a
+    quarter as long as the one wanted. Otherwise one incident would be compared with another."""
+    length, until = wanted[1] - wanted[0], wanted[1]
+    for at in sorted(bad_steps, reverse=True):
+        if until - (at + step) >= length // 4:
+            return max(at + step, until - length), until
+        until = min(until, at - lead)
+    return until - length, until
+
+
 def _runs(starts: list[Micros], step: Micros, calm: Micros) -> Iterable[Span]:
     first = 0
     for place, at in enumerate(starts):

@@ -15,6 +15,7 @@ from appliance.observe.explain.evidence import (
     Mishap,
     RolloutFacts,
     Span,
+    calm_span,
     troubled_span,
 )
 from appliance.observe.slo import tallies
@@ -27,6 +28,8 @@ from appliance.tenants import audit
 
 _FRESH = 5 * SECOND
 _MOST_LINES = 8
+# A step with this share of bad requests is no calm to compare with.
+_TROUBLED = 0.2
 _OF_ENGINES = ("pool.set", "pool.restart", "pool.remove", "pool.close")
 _OF_GPUS = ("gpu.drain", "gpu.cordon")
 _WORTH_LISTING = ("pool", "gpu", "model", "slo", "adapter", "maintenance")
@@ -66,12 +69,23 @@ class Inquiry:
         objectives = self._in_force[series]
         return max(burn_rate(tally.events(sli), target_of(objectives, sli)) or 0 for sli in SLIS)
 
+    def _calm_before(self, since: Micros) -> Span:
+        # A request is recorded when it ends, so its cause lies some way before.
+        lead, length = self._scaled(2 * MINUTE, 15), self._scaled(HOUR, 60)
+        until = tallies.floor(since - lead, tallies.SLICE)
+        start = until - 6 * length
+        step = tallies.finest_step(start, self._now)
+        bad_steps = {
+            at
+            for at, _, tally in tallies.read(self._store, step, start, until, self._pool.id)
+            if (arm := traffic.arm_of(tally)).bad >= 3 and arm.bad_share > _TROUBLED
+        }
+        return calm_span(bad_steps, step, (until - length, until), lead)
+
     def evidence(self, span: Span, tier: str = "shared") -> Evidence:
         store, pool, now = self._store, self._pool, self._now
         since, until = span
-        # A request is recorded when it ends, so its cause lies some way before.
-        calm_until = tallies.floor(since - self._scaled(2 * MINUTE, 15), tallies.SLICE)
-        calm = calm_until - self._scaled(HOUR, 60), calm_until
+        calm = self._calm_before(since)
         lead_in = since - self._scaled(15 * MINUTE, 30), until
         had = self._gpus_had(lead_in)
         gpus = list_gpus(store, self._settings.gpus, now).gpus

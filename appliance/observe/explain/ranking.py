@@ -201,7 +201,8 @@ def _load(evidence: Evidence) -> _Answer:
         for name in risers[:_TENANTS_SHOWN]
     ]
     tally = evidence.during.tally
-    if not risers or tally.requests < _FEWEST:
+    is_new = not then and any(facts.is_challengers_pool for facts in evidence.rollouts)
+    if not risers or is_new or tally.requests < _FEWEST:
         return _Answer(lines, [])
     # More load explains waiting and shedding. It does not explain errors.
     overloaded = tally.shed + tally.slow_first_tokens + tally.slow_decodes + tally.preemptions

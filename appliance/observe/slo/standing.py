@@ -19,8 +19,9 @@ def pool_names(store: Store) -> dict[int, str]:
 
 
 def standing(store: Store, settings: SloSettings, guard: AlertSettings, now: Micros) -> list[Slo]:
-    """Of every pool and tier that has had a request in the period."""
-    names, in_force = pool_names(store), InForce(store)
+    """Of every open pool's tiers that have had a request in the period."""
+    names = dict(store.execute("SELECT id, name FROM pools WHERE enabled"))
+    names[NO_POOL], in_force = NO_POOL_NAME, InForce(store)
     period = tallies.counts_since(store, now - settings.period_days * DAY, now)
     spans = {name: burn.scaled(span, settings.speed_up) for name, span in burn.WINDOWS.items()}
     windows = {name: tallies.counts_since(store, now - span, now) for name, span in spans.items()}
