@@ -4,11 +4,15 @@ import errno
 import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from appliance import __version__
 from appliance.errors import TokenboothError
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 # Each name is also that of its module in this package, and of the command in that module.
 COMMANDS = {
@@ -70,6 +74,13 @@ class _LazyGroup(click.Group):
         module = importlib.import_module(f"appliance.cli.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        """Click's own would import every command."""
+        from click.shell_completion import CompletionItem
+
+        names = [CompletionItem(n, help=h) for n, h in COMMANDS.items() if n.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

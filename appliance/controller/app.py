@@ -23,6 +23,7 @@ from appliance.controller import (
     import_routes,
     isolation_routes,
     key_routes,
+    maintenance_routes,
     model_routes,
     operator_routes,
     price_routes,
@@ -62,6 +63,7 @@ ROUTES = [
     *alert_routes.ROUTES,
     *screen_routes.ROUTES,
     *service_routes.ROUTES,
+    *maintenance_routes.ROUTES,
 ]
 
 
