@@ -34,3 +34,8 @@ def day_of(at: Micros) -> str:
 @lru_cache(maxsize=8)
 def _day_name(days: int) -> str:
     return (_EPOCH + timedelta(days=days)).date().isoformat()
+
+
+def seconds_to_beat(period: float) -> float:
+    """Loops that sleep for this long wake together. Waking is most of what an idle one costs."""
+    return period - (time.monotonic() + 0.002) % period + 0.002

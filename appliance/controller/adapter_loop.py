@@ -131,4 +131,4 @@ async def run_adapters(backend: Backend) -> NoReturn:
             while True:
                 with contextlib.suppress(StoreUnavailable):
                     await loader.look(tasks)
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(clock.seconds_to_beat(_LOOK_SECONDS))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from appliance.controller.kept_store import KeptStore
 from appliance.errors import StoreUnavailable
 from appliance.host.home import Home
 from appliance.host.settings import Settings
@@ -23,16 +24,16 @@ class Backend:
         self.home = home
         self.settings = settings
         # Apart, so that writers who wait for the lock never hold up a reader.
-        self._readers = ThreadPoolExecutor(4, "store-read")
+        self._readers = KeptStore(home, "store-read", threads=4, synced=True)
         # One, so that admin calls never compete with each other for the lock that the desk needs.
         self._writer = ThreadPoolExecutor(1, "store-write")
 
     async def read(self, query: Callable[[Store], Result]) -> Result:
-        def run() -> Result:
-            with Store(self.home.store) as store, store.read():
+        def run(store: Store) -> Result:
+            with store.read():
                 return query(store)
 
-        return await asyncio.wrap_future(self._readers.submit(run))
+        return await self._readers.run(run)
 
     async def write(self, change: Callable[[Store], Result]) -> tuple[Result, bool]:
         """One transaction. Also tells whether every live gateway has picked it up."""

@@ -1,9 +1,10 @@
-"""A connection that a loop keeps open, on a thread of its own.
+"""Connections that stay open, each on a thread of its own.
 
 Opening the store parses its whole schema, which would be most of what a quick round costs.
 """
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -16,26 +17,31 @@ Result = TypeVar("Result")
 
 
 class KeptStore:
-    def __init__(self, home: Home, name: str) -> None:
+    def __init__(self, home: Home, name: str, *, threads: int = 1, synced: bool = False) -> None:
+        """Unless `synced`, a commit does not wait for the disk: the desk gets the write lock back
+        sooner, and a power cut only has a round done again. Money must be synced."""
         self._home = home
-        self._thread = ThreadPoolExecutor(1, name)
-        self._store: Store | None = None
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._synced = synced
+        self._own = threading.local()
 
     async def run(self, work: Callable[[Store], Result]) -> Result:
-        return await asyncio.wrap_future(self._thread.submit(self._run, work))
+        return await asyncio.wrap_future(self._threads.submit(self._run, work))
 
     def _run(self, work: Callable[[Store], Result]) -> Result:
-        if self._store is None:
+        store: Store | None = getattr(self._own, "store", None)
+        try:
             if not self._home.store.exists():
                 raise StoreUnavailable("The store's file has gone; restore a backup.")
-            self._store = Store(self._home.store)
-            # No money is written here. Without the wait for the disk, the desk gets the write
-            # lock back sooner, and a power cut only has a round done again.
-            self._store.execute("PRAGMA synchronous = NORMAL")
-        try:
+            if store is None:
+                store = self._own.store = Store(self._home.store)
+                if not self._synced:
+                    store.execute("PRAGMA synchronous = NORMAL")
             with store_faults():
-                return work(self._store)
-        except StoreUnavailable:
-            self._store.close()
-            self._store = None
+                return work(store)
+        except BaseException:
+            # An abandoned cursor would otherwise pin this connection to an old moment.
+            self._own.store = None
+            if store is not None:
+                store.close()
             raise

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
+from appliance import clock
+from appliance.controller.kept_store import KeptStore
 from appliance.errors import StoreUnavailable
 from appliance.host.home import Home
 from appliance.store.database import Store
@@ -17,17 +18,12 @@ async def run_rounds(
     home: Home, name: str, work: Callable[[Store], None], *, pause_seconds: float
 ) -> NoReturn:
     """On a thread of its own. A round that fails does not end the loop."""
-    thread = ThreadPoolExecutor(1, name)
-
-    def one_round() -> None:
-        with Store(home.store) as store:
-            work(store)
-
+    kept = KeptStore(home, name, synced=True)
     while True:
         try:
-            await asyncio.wrap_future(thread.submit(one_round))
+            await kept.run(work)
         except StoreUnavailable:
             pass  # The desk raises the alert, and the next round catches up.
         except Exception:
             log.exception("A round of the %s failed, and will be tried again.", name)
-        await asyncio.sleep(pause_seconds)
+        await asyncio.sleep(clock.seconds_to_beat(pause_seconds))

@@ -201,7 +201,7 @@ class Engine:
                 self.abort(cause)
                 raise EngineFault(cause)
             self.progress = "waiting for the driver, to check its GPU"
-            await asyncio.sleep(_LIVENESS_SECONDS)
+            await asyncio.sleep(clock.seconds_to_beat(_LIVENESS_SECONDS))
 
     async def _prove_uncordoned_gpus(self) -> NoReturn:
         """One that fails the check is evacuated, which moves this engine."""

@@ -10,6 +10,8 @@ from typing import Any
 import httpx
 import msgspec
 
+from appliance.fleet.scraping import Scraper
+
 # Lower runs first, so a probe never waits behind tenants' requests.
 _PRIORITY = -1_000_000
 _ADAPTER_SECONDS = 300.0
@@ -72,13 +74,14 @@ def parse_metrics(text: bytes) -> Metrics:
             tokens=int(totals[b"prompt_tokens_total"] + totals[b"generation_tokens_total"]),
             kv_tokens=int(kv_tokens[1]) if kv_tokens else None,
         )
-    except (KeyError, ValueError) as error:
+    except (KeyError, ValueError, OverflowError) as error:
         raise NoAnswer("its metrics are not vLLM's") from error
 
 
 class EngineClient:
     def __init__(self, address: str, model: str) -> None:
         self._model = model
+        self._scraper = Scraper(address)
         # There is no TLS on a unix socket, and loading certificates would hold up the loop.
         transport = httpx.AsyncHTTPTransport(uds=address, verify=False)
         self._http = httpx.AsyncClient(
@@ -86,10 +89,18 @@ class EngineClient:
         )
 
     async def close(self) -> None:
+        self._scraper.close()
         await self._http.aclose()
 
     async def metrics(self, seconds: float) -> Metrics:
-        return parse_metrics(await self._call("GET", "/metrics", seconds))
+        try:
+            async with asyncio.timeout(seconds):
+                status, body = await self._scraper.scrape()
+        except OSError as error:
+            raise NoAnswer("it did not answer") from error
+        if status != httpx.codes.OK:
+            raise NoAnswer(f"it answered with status {status}")
+        return parse_metrics(body)
 
     async def check_core(self, seconds: int) -> None:
         """Unlike `/health`, this reaches the engine core. It leaves the metrics alone."""

@@ -38,7 +38,6 @@ class EngineMonitor:
         helpers = {"idle": asyncio.create_task(self._check_while_idle())}
         try:
             while True:
-                began = time.monotonic()
                 metrics = await self._scrape()
                 has_work = self._core_in_doubt or self._has_open_requests()
                 verdict = watchdog.look(time.monotonic(), metrics, has_work=has_work)
@@ -47,7 +46,7 @@ class EngineMonitor:
                     raise EngineFault(f"it {symptom} for {watchdog.quiet_seconds:.0f} s")
                 if verdict == "probe" and ("probe" not in helpers or helpers["probe"].done()):
                     helpers["probe"] = asyncio.create_task(self._probe(watchdog))
-                await asyncio.sleep(max(0.0, began + _SCRAPE_SECONDS - time.monotonic()))
+                await asyncio.sleep(clock.seconds_to_beat(_SCRAPE_SECONDS))
         finally:
             for task in helpers.values():
                 task.cancel()
