@@ -1,6 +1,6 @@
 """How a feature joins a worker's app."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from appliance.gateway.reply import Reply
 from appliance.gateway.responses import WRONG_METHOD
 from appliance.gateway.worker import Worker
 
+Serve = Callable[[Dialect, Reply], Awaitable[None]]
+
 
 class Part(NamedTuple):
     routes: Sequence[ControllerRouterHandler] = ()
@@ -20,19 +22,28 @@ class Part(NamedTuple):
     lifespan: Sequence[AbstractAsyncContextManager[None]] = ()
 
 
-def inference_route(worker: Worker, path: str, dialect: Callable[[], Dialect]) -> ASGIRouteHandler:
+def inference_route(
+    worker: Worker, path: str, dialect: Callable[[], Dialect], serve: Serve | None = None
+) -> ASGIRouteHandler:
     """Raw ASGI, because this is the path that every token takes. See `with_shortcut`."""
-    worker.dialects[path] = dialect
+    answer = serve or worker.serve
+
+    def begin(
+        method: str, headers: Mapping[bytes, bytes], receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        spoken, reply = dialect(), Reply(headers, receive, send)
+        if spoken.id_header:
+            reply.headers.append((spoken.id_header, reply.request_id.encode()))
+        if method == "POST":
+            return answer(spoken, reply)
+        reply.headers.append((b"allow", b"POST"))
+        return spoken.fail(reply, WRONG_METHOD)
 
     @asgi(path, copy_scope=False)
     async def infer(scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(dict(scope["headers"]), receive, send)
-        if scope.get("method") == "POST":
-            await worker.serve(dialect(), reply)
-        else:
-            reply.headers.append((b"allow", b"POST"))
-            await dialect().fail(reply, WRONG_METHOD)
+        await begin(str(scope.get("method")), dict(scope["headers"]), receive, send)
 
+    worker.shortcuts[path] = begin
     return infer
 
 
@@ -41,10 +52,10 @@ def with_shortcut(app: ASGIApp, worker: Worker) -> ASGIApp:
     frame. A browser's request goes the long way, for its CORS headers."""
 
     def route(scope: Any, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope.get("method") == "POST" and (dialect := worker.dialects.get(scope["path"])):
+        if scope.get("method") == "POST" and (begin := worker.shortcuts.get(scope["path"])):
             headers = dict(scope["headers"])
             if b"origin" not in headers:
-                return worker.serve(dialect(), Reply(headers, receive, send))
+                return begin("POST", headers, receive, send)
         return app(scope, receive, send)
 
     return route

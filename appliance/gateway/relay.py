@@ -40,7 +40,7 @@ class Relay:
         dialect.begin(Opening(reply.request_id, model, now, order.prompt_tokens, self.meter.counts))
         tools = request.passed.get("tools", ()) if order.target.rollout_id is not None else ()
         self._judged_tools = {tool["function"]["name"] for tool in tools} if tools else None
-        folds = self._judged_tools or dialect.folds or not request.stream
+        folds = self._judged_tools or not request.stream
         self._folder = Folder(request.endpoint) if folds else None
         self._whole: Whole | None = None
         self._last_choices: list[chunks.AnyChoice] = []
@@ -76,7 +76,7 @@ class Relay:
         )
         if self._request.stream:
             frames = self._dialect.frames(self._last_choices)
-            await self._end(frames + self._dialect.last_frames(self._whole, billed))
+            await self._end(frames + self._dialect.last_frames(billed))
         else:
             await self._reply.json(200, self._dialect.whole(self._whole or [], billed))
 
@@ -115,7 +115,8 @@ class Relay:
                 await connection.change()
         if not self.meter.finished:
             raise chunks.BrokenStream
-        self._whole = self._folder.choices() if self._folder else None
+        if self._folder is not None and not self._request.stream:
+            self._whole = self._folder.choices()
 
     def _pass_on(self, data: bytes) -> bool:
         """False when the request's task must take over."""

@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -62,8 +62,8 @@ class Worker:
         self.master_secret = master_secret
         self.catalog = Catalog(settings.limits)
         self.orders = OrderTaker(self.catalog, master_secret, settings.gateway.ignored_fields)
-        # By path.
-        self.dialects: dict[str, Callable[[], Dialect]] = {}
+        # Filled by `parts.inference_route`, by path.
+        self.shortcuts: dict[str, Callable[..., Awaitable[None]]] = {}
         # Set once this gateway takes no new work.
         self.retiring = asyncio.Event()
         self._desk_socket = desk_socket

@@ -56,5 +56,5 @@ class LineDialect(Dialect):
     def frames(self, choices: Sequence[AnyChoice]) -> bytes:
         raise NotImplementedError("a line never streams")
 
-    def last_frames(self, whole: Whole | None, billed: Billed) -> bytes:
+    def last_frames(self, billed: Billed) -> bytes:
         raise NotImplementedError("a line never streams")

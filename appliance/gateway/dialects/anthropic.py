@@ -5,8 +5,8 @@ from functools import partial
 
 from appliance.gateway.catalog import Catalog
 from appliance.gateway.dialects.base import Intake, Opening, Whole
-from appliance.gateway.dialects.translated import TranslatedDialect, answer_with_count, route
-from appliance.gateway.parts import Part
+from appliance.gateway.dialects.translated import TranslatedDialect, answer_with_count
+from appliance.gateway.parts import Part, inference_route
 from appliance.gateway.reply import Reply
 from appliance.gateway.resolving import resolve
 from appliance.gateway.worker import Worker
@@ -52,7 +52,7 @@ class MessagesDialect(TranslatedDialect):
     def frames(self, choices: Sequence[AnyChoice]) -> bytes:
         return self._writer.frames(choices)
 
-    def last_frames(self, whole: Whole | None, billed: Billed) -> bytes:
+    def last_frames(self, billed: Billed) -> bytes:
         return self._writer.last_frames(billed)
 
     def whole(self, whole: Whole, billed: Billed) -> bytes:
@@ -73,7 +73,9 @@ def part(worker: Worker) -> Part:
     counted = partial(dialect, only_counted=True)
     return Part(
         [
-            route(MessagesDialect.path, dialect, worker.serve),
-            route("/v1/messages/count_tokens", counted, partial(answer_with_count, worker)),
+            inference_route(worker, MessagesDialect.path, dialect),
+            inference_route(
+                worker, "/v1/messages/count_tokens", counted, partial(answer_with_count, worker)
+            ),
         ]
     )

@@ -52,8 +52,8 @@ class Dialect(ABC):
 
     # The `endpoint` of the request's record.
     path: str
-    # Whether a stream too needs the whole answer at its end.
-    folds = False
+    # Where its clients look for the request's id, if not in `X-Request-Id`.
+    id_header: bytes | None = None
     keep_alive = KEEP_ALIVE
 
     @abstractmethod
@@ -71,7 +71,7 @@ class Dialect(ABC):
         """Before the request is settled, when it was folded. If this raises, it is not charged."""
 
     @abstractmethod
-    def last_frames(self, whole: Whole | None, billed: Billed) -> bytes: ...
+    def last_frames(self, billed: Billed) -> bytes: ...
 
     @abstractmethod
     def whole(self, whole: Whole, billed: Billed) -> bytes: ...

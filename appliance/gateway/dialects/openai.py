@@ -39,7 +39,7 @@ class OpenAiDialect(Dialect):
         frame = self._envelope.frame
         return frame(choices) if len(choices) == 1 else b"".join([frame((c,)) for c in choices])
 
-    def last_frames(self, whole: Whole | None, billed: Billed) -> bytes:
+    def last_frames(self, billed: Billed) -> bytes:
         if not self._tells_usage:
             return DONE
         return event(self._envelope.with_usage((), billed.as_chat_usage())) + DONE

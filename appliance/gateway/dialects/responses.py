@@ -9,8 +9,8 @@ import msgspec
 
 from appliance.gateway.dialects.base import LARGEST_INLINE, Intake, Opening, Whole
 from appliance.gateway.dialects.remembering import Memories, scope_of
-from appliance.gateway.dialects.translated import TranslatedDialect, answer_with_count, route
-from appliance.gateway.parts import Part
+from appliance.gateway.dialects.translated import TranslatedDialect, answer_with_count
+from appliance.gateway.parts import Part, inference_route
 from appliance.gateway.reply import Reply
 from appliance.gateway.worker import Worker
 from appliance.protocol.chunks import AnyChoice
@@ -62,7 +62,7 @@ class ResponsesDialect(TranslatedDialect):
         assert self._writer is not None
         return self._writer.frames(choices)
 
-    def last_frames(self, whole: Whole | None, billed: Billed) -> bytes:
+    def last_frames(self, billed: Billed) -> bytes:
         return self._remembered().last_frames(billed, int(time.time()))
 
     def whole(self, whole: Whole, billed: Billed) -> bytes:
@@ -147,8 +147,8 @@ def part(worker: Worker) -> Part:
     count = partial(answer_with_count, worker, object="response.input_tokens")
     return Part(
         [
-            route(ResponsesDialect.path, dialect, worker.serve),
-            route("/v1/responses/input_tokens", dialect, count),
+            inference_route(worker, ResponsesDialect.path, dialect),
+            inference_route(worker, "/v1/responses/input_tokens", dialect, count),
         ],
         [memories.serving(may_keep)],
     )

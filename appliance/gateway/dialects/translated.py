@@ -1,17 +1,13 @@
 """What the dialects share that are translated into a chat."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 import msgspec
-from litestar import asgi
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
 
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.reply import Reply
-from appliance.gateway.responses import WRONG_METHOD
 from appliance.gateway.worker import Worker
 from appliance.protocol.errors import INTERNAL_ERROR, ApiError
 from appliance.protocol.field_policy import MAX_FIELDS, Endpoint
@@ -27,6 +23,7 @@ class Asked(Protocol):
 
 
 class TranslatedDialect(Dialect):
+    id_header = b"request-id"
     # Its own words for the fields of a chat. Empty until then, while a fault has them already.
     _field_names: Mapping[str, str] = {}
 
@@ -37,23 +34,6 @@ class TranslatedDialect(Dialect):
         request.end_user = asked.end_user
         request.dropped = [*dict.fromkeys(asked.dropped)][:MAX_FIELDS]
         return request
-
-
-def route(
-    path: str, dialect: Callable[[], Dialect], serve: Callable[[Dialect, Reply], Awaitable[None]]
-) -> ASGIRouteHandler:
-    @asgi(path, copy_scope=False)
-    async def post(scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(dict(scope["headers"]), receive, send)
-        # Where Anthropic's libraries look for it.
-        reply.headers.append((b"request-id", reply.request_id.encode()))
-        if scope.get("method") == "POST":
-            await serve(dialect(), reply)
-        else:
-            reply.headers.append((b"allow", b"POST"))
-            await dialect().fail(reply, WRONG_METHOD)
-
-    return post
 
 
 async def answer_with_count(worker: Worker, dialect: Dialect, reply: Reply, **more: str) -> None:
