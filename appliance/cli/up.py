@@ -127,6 +127,7 @@ def _serve(
     progress: ProgressLine,
     stop: _StopSignals,
 ) -> None:
+    from appliance.fleet.maintenance import closed_note
     from appliance.host.supervisor import Supervisor
     from appliance.store.database import Store
     from appliance.tenants.first_run import first_tenant
@@ -155,6 +156,8 @@ def _serve(
             )
             progress.clear()
             call.show(box, lambda: welcome_text(box, default_home=home == Home.find()))
+            if closed := closed_note(store):
+                progress.say(closed)
             supervisor.keep_running(
                 lambda e: progress.say(f"{e.severity}: {e.subject}: {e.message}")
             )

@@ -10,6 +10,7 @@ from appliance.fleet.gpu_watch import GpuWatch
 from appliance.fleet.launcher import Launcher
 from appliance.fleet.local_launcher import LocalLauncher
 from appliance.fleet.reconciler import Reconciler
+from appliance.fleet.shutdown import stop_all_engines
 from appliance.fleet.store_writer import StoreWriter
 from appliance.fleet.systemd_launcher import SystemdLauncher
 from appliance.host.home import Home
@@ -23,19 +24,23 @@ _RESTART_SECONDS = 2.0
 
 async def run_fleet(home: Home, settings: Settings, launcher: Launcher | None = None) -> NoReturn:
     """Until cancelled, which leaves the engines running. After an error it adopts them anew."""
+    # The controller's unit sets this variable.
+    if launcher is None and os.environ.get("TOKENBOOTH_LAUNCHER") == "systemd":
+        launcher = SystemdLauncher(home)
+        _begin_anew_after_a_stop(home, launcher)
     while True:
         try:
-            await _run(home, settings, launcher or _own_launcher(home))
+            await _run(home, settings, launcher or LocalLauncher(home))
         except* Exception as errors:
             for error in errors.exceptions:
                 log.error("The fleet's loop starts again after an error.", exc_info=error)
         await asyncio.sleep(_RESTART_SECONDS)
 
 
-def _own_launcher(home: Home) -> Launcher:
-    """The controller's unit sets this variable."""
-    is_service = os.environ.get("TOKENBOOTH_LAUNCHER") == "systemd"
-    return SystemdLauncher(home) if is_service else LocalLauncher(home)
+def _begin_anew_after_a_stop(home: Home, launcher: Launcher) -> None:
+    """As `up` does: engines that systemd stopped have not failed, and every pool gets a new try."""
+    if not any(launcher.find(address).is_running() for address in launcher.addresses()):
+        stop_all_engines(home, launcher)
 
 
 async def _run(home: Home, settings: Settings, launcher: Launcher) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from appliance import clock
 from appliance.errors import NotFound, StoreUnavailable
 from appliance.fleet.engine_rows import live_engines, move_engine
+from appliance.fleet.launcher import Launcher
 from appliance.fleet.local_launcher import LocalLauncher
 from appliance.host.home import Home
 from appliance.store.database import Store
@@ -14,9 +15,9 @@ _GRACE_SECONDS = 3.0
 _MOST_AT_ONCE = 32
 
 
-def stop_all_engines(home: Home) -> None:
+def stop_all_engines(home: Home, launcher: Launcher | None = None) -> None:
     """Call it when the gateway has drained and no controller runs. It works without the store."""
-    launcher = LocalLauncher(home)
+    launcher = launcher or LocalLauncher(home)
     with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
         list(threads.map(lambda at: launcher.find(at).end(_GRACE_SECONDS), launcher.addresses()))
     # Rows that cannot be written now are put right by the next controller.

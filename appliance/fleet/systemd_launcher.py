@@ -19,6 +19,7 @@ from appliance.fleet.pool_rows import Pool
 from appliance.fleet.unit_wrapper import AT_ONCE_FILE, LAUNCH_FILE
 from appliance.host.home import Home, user_cache
 from appliance.host.locks import is_held
+from appliance.host.service.layout import CONTROLLER
 from appliance.host.systemctl import systemctl, unit_property
 from appliance.registry import checked_start
 
@@ -33,8 +34,11 @@ class UnitProcess(LocalProcess):
         super().__init__(home, name)
         self._unit = f"tokenbooth-engine@{name}.service"
         self._mounted_log = self._record.with_name(f"{name}.log")
+        self._withheld = False
 
     def is_running(self) -> bool:
+        if self._withheld:
+            return True
         if self._fact("wrapper") is not None or not self._record.exists():
             return super().is_running()
         # For the moment before its wrapper has locked the record.
@@ -47,8 +51,8 @@ class UnitProcess(LocalProcess):
         self._record.touch(exist_ok=False)
         self._mounted_log.touch()
         self._folder.mkdir()
-        for path, mode in {self._record: 0o660, self._mounted_log: 0o660}.items():
-            path.chmod(mode)
+        for path in (self._record, self._mounted_log):
+            path.chmod(0o660)
         self._starting_file.touch()
         launch = {"command": command.arguments, "environment": command.environment}
         (self._folder / LAUNCH_FILE).write_text(json.dumps(launch), encoding="ascii")
@@ -56,7 +60,11 @@ class UnitProcess(LocalProcess):
         self._log.unlink(missing_ok=True)
         self._log.hardlink_to(self._mounted_log)
         try:
-            systemctl("start", self._unit, seconds=_CALL_SECONDS)
+            # During a drain, systemd would start it once all else has stopped, and leave it.
+            jobs = systemctl("list-jobs", "--no-legend", CONTROLLER, seconds=_CALL_SECONDS)
+            self._withheld = bool({"stop", "restart"} & set(jobs.split()))
+            if not self._withheld:
+                systemctl("start", self._unit, seconds=_CALL_SECONDS)
         except Unavailable as error:
             # Not lasting: D-Bus or polkit may only be restarting.
             raise OSError(0, str(error).rstrip(".")) from error

@@ -11,7 +11,9 @@ from appliance.store.database import Store
 
 def waiting_for(home: Home, store: Store, url: str) -> str | None:
     """What is still awaited, or None. Raises when no pool will ever serve."""
-    pools, engines = pool_views(store), engine_views(store)
+    # In maintenance no engine runs, and only the gateway is awaited.
+    is_open = store.value("SELECT maintenance_at FROM box") is None
+    pools, engines = (pool_views(store), engine_views(store)) if is_open else ([], [])
     coming = [engine for engine in engines if engine.state in ("starting", "warming")]
     lacking = [pool for pool in pools if pool.min_replicas and not pool.ready]
     stuck = [pool for pool in lacking if pool.failed or pool.target == 0]

@@ -194,12 +194,26 @@ def serve_again_by_itself():
     server.assert_books_balance()
 
 
-def drain_on_uninstall_and_keep_the_data():
-    with LiveStreams(server.URL, key(), 1, tokens=500) as load:
-        cli("uninstall")
-    assert load.tokens >= 500
+def drains(*command):
+    with LiveStreams(server.URL, key(), 2, tokens=500) as load:
+        run(*command)
+        wait_for(lambda: not run("systemctl", "list-jobs", "--no-legend", "tokenb*"), "the stop")
+    assert load.tokens >= 1000, load.outcomes
     assert not {"error event", "short"} & set(load.outcomes)
     assert not units("tokenbooth*")
+
+
+def drain_on_a_stop_and_start_again():
+    failures = "SELECT count(*) FROM events WHERE kind = 'engine_failed'"
+    before = query(failures)
+    drains("systemctl", "stop", "tokenbooth.target")
+    run("systemctl", "start", "tokenbooth.target")
+    server.wait_until_it_answers(key())
+    assert query(failures) == before
+
+
+def drain_on_uninstall_and_keep_the_data():
+    drains("/usr/local/bin/tokenbooth", "uninstall")
     assert not [
         *Path("/etc/systemd/system").rglob("tokenbooth*.target"),
         *Path("/opt").glob("tokenb*"),
@@ -246,8 +260,9 @@ BOOTS = {
     ],
     "second_boot": [
         serve_again_by_itself,
-        drain_on_uninstall_and_keep_the_data,
+        drain_on_a_stop_and_start_again,
         let_analysts_read_usage_alone,
+        drain_on_uninstall_and_keep_the_data,
         restore_the_timer_s_backup,
         move_to_tls_on_port_443,
     ],

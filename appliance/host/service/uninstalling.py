@@ -7,7 +7,7 @@ from pathlib import Path
 
 from appliance.host.service import units
 from appliance.host.service.installing import Step
-from appliance.host.service.layout import ANALYSTS, ENGINE_USER, GATEWAY_GROUP, TARGET, USER, Layout
+from appliance.host.service.layout import ANALYSTS, ENGINE_USER, GATEWAY_GROUP, USER, Layout
 from appliance.host.systemctl import systemctl
 
 
@@ -35,8 +35,9 @@ def steps(layout: Layout, *, purge: bool) -> list[Step]:
 
 def _stop() -> None:
     if Path("/run/systemd/system").is_dir():
-        # A pattern matches loaded units only, so what is gone already is no error.
-        systemctl("stop", f"{TARGET}*", "tokenbooth-*")
+        # Patterns, for which a missing unit is no error. One call would stop them all at once.
+        for pattern in ("tokenbooth-gateway@*", "tokenbooth-controller*", "tokenbooth*"):
+            systemctl("stop", pattern)
 
 
 def _remove_units(layout: Layout) -> None:
