@@ -15,16 +15,21 @@ def box_currency(store: Store) -> str:
     return str(store.value("SELECT currency FROM box"))
 
 
+def check_currency(store: Store, currency: str) -> None:
+    kept = box_currency(store)
+    if kept != currency and store.value(_HOLDS_MONEY):
+        raise Conflict(
+            f"This box keeps its books in {kept}, and its settings say {currency}. Set "
+            f'currency = "{kept}" under [billing] in settings.toml, or start a new home.'
+        )
+
+
 def fix_currency(store: Store, currency: str) -> None:
     with store.write():
         kept = box_currency(store)
         if kept == currency:
             return
-        if store.value(_HOLDS_MONEY):
-            raise Conflict(
-                f"This box keeps its books in {kept}, and its settings say {currency}. Set "
-                f'currency = "{kept}" under [billing] in settings.toml, or start a new home.'
-            )
+        check_currency(store, currency)
         store.execute("UPDATE box SET currency = ?", [currency])
         act = audit.Act(audit.BOX, clock.now())
         audit.record(store, act, "box.currency", "box", {"currency": kept}, {"currency": currency})

@@ -1,7 +1,9 @@
 """GPUs as text."""
 
 from appliance.cli.common import cell, fields, table
+from appliance.clock import to_datetime
 from appliance.fleet.gpu_views import GpuList, GpuView
+from appliance.fleet.maintenance import UNTIL_IT_ENDS
 
 UNKNOWN = "unknown"
 _HEADINGS = (
@@ -12,7 +14,9 @@ _HEADINGS = (
 
 def list_text(box: GpuList) -> str:
     notes = [box.trouble] if box.trouble else []
-    if box.released_until:
+    if box.released_until == to_datetime(UNTIL_IT_ENDS):
+        notes.append("The driver is released until `tokenbooth maintenance off`.")
+    elif box.released_until:
         notes.append(f"The driver is released until {box.released_until:%H:%M:%S} UTC.")
     if not box.gpus:
         nothing = "No NVIDIA GPU was found." if box.source else "The GPUs have not been read yet."

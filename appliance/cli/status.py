@@ -62,6 +62,9 @@ def _text(report: BoxStatus, metrics: str | None) -> str:
         ("gateway", f"{report.url}, pid {gateway}" if gateway else "not running"),
         ("controller", f"pid {controller}" if controller else "not running"),
     ]
+    if closed := report.maintenance:
+        since = f"since {closed.since:%Y-%m-%d %H:%M} UTC"
+        head.append(("maintenance", f"{closed.state}, {since}; see `tokenbooth maintenance`"))
     if controller and metrics:
         head.append(("metrics", metrics))
     parts = [fields(head), pool_table(report.pools), engine_table(report.engines)]

@@ -9,6 +9,7 @@ from typing import NoReturn
 from appliance import clock
 from appliance.controller.backend import Backend
 from appliance.errors import StoreUnavailable
+from appliance.fleet import maintenance
 from appliance.registry.gate import runs
 from appliance.registry.gate.examiner import Examiner
 from appliance.store.database import Store
@@ -43,7 +44,8 @@ async def _one_round(backend: Backend, tasks: dict[int, asyncio.Task[None]]) -> 
     for run in unfinished.values():
         task = tasks.get(run.id)
         if task is None and run.state == "queued":
-            tasks[run.id] = asyncio.create_task(_examine(backend, run))
+            if not await backend.read(maintenance.is_closed):
+                tasks[run.id] = asyncio.create_task(_examine(backend, run))
         elif task is None or task.done():
             await backend.write(partial(_interrupt, run.id, _BROKE if task else _STOPPED))
 

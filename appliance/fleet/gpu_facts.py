@@ -50,6 +50,21 @@ class Reading(Struct, frozen=True, kw_only=True):
     foreign_pids: tuple[int, ...] | None = None
 
 
+class Driver(Struct, frozen=True):
+    version: str | None = None
+    # The newest CUDA that it runs: major and minor.
+    cuda: tuple[int, int] | None = None
+    # The GPUs that it counts, readable or not.
+    count: int | None = None
+
+
+class Links(Struct, frozen=True):
+    # How many NVLinks are up.
+    up: int | None = None
+    # Whether it has registered with an NVSwitch fabric. GPUs before Hopper do not say.
+    in_fabric: bool | None = None
+
+
 class DriverBroken(Unavailable):
     """A driver is installed and cannot be used. Engines that already run may still work."""
 

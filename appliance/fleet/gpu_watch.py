@@ -156,7 +156,8 @@ class GpuWatch:
                 self._save_now.set()
 
     async def _scrape(self) -> None:
-        if not self._keeper.gpus():
+        # The exporter has to be stopped too for a reset or a new driver.
+        if self._keeper.released or not self._keeper.gpus():
             return
         at = clock.now()
         try:

@@ -22,8 +22,17 @@ def open_source(home: Home) -> GpuSource:
 
 def discover_gpus(home: Home, seconds: float = 3 * GpuSettings().stale_seconds) -> list[Gpu]:
     """Empty with no NVIDIA driver. Raises `DriverBroken` when there is one that does not work."""
+    source = open_source(home)
+
+    def look() -> list[Gpu]:
+        try:
+            return source.inventory()
+        finally:
+            # `up` lives on, and would keep the driver from being unloaded.
+            source.let_go()
+
     try:
-        return in_background(open_source(home).inventory).result(seconds)
+        return in_background(look).result(seconds)
     except TimeoutError as error:
         raise driver_hangs(seconds) from error
 

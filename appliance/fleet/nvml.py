@@ -13,7 +13,15 @@ import pynvml as nv
 from msgspec import structs
 
 from appliance.errors import Unavailable
-from appliance.fleet.gpu_facts import DriverBroken, Gpu, Reading, Recovery, throttles_of
+from appliance.fleet.gpu_facts import (
+    Driver,
+    DriverBroken,
+    Gpu,
+    Links,
+    Reading,
+    Recovery,
+    throttles_of,
+)
 
 Handle = Any
 log = logging.getLogger(__name__)
@@ -53,6 +61,7 @@ _NVLINK_ERROR_FIELDS = (
         )
     ],
 )
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _XID_WAIT_MS = 5
 _MOST_XIDS_AT_ONCE = 1000
 
@@ -60,7 +69,7 @@ _MOST_XIDS_AT_ONCE = 1000
 class Nvml:
     name = "nvml"
 
-    def __init__(self, pci_devices: Path = Path("/sys/bus/pci/devices")) -> None:
+    def __init__(self, pci_devices: Path = _PCI_DEVICES) -> None:
         self._pci_devices = pci_devices
         self._is_open = False
         self._users = 0
@@ -105,6 +114,19 @@ class Nvml:
             if error.value in _UNUSABLE:
                 return _UNUSABLE[error.value]
             raise Unavailable(f"The driver cannot read {uuid}: {error}.") from error
+
+    def driver(self) -> Driver:
+        with self._in_use(), suppress(nv.NVMLError):
+            cuda = _ask(nv.nvmlSystemGetCudaDriverVersion)
+            version = _ask(nv.nvmlSystemGetDriverVersion)
+            newest = (cuda // 1000, cuda % 1000 // 10) if cuda else None
+            return Driver(version, newest, _ask(nv.nvmlDeviceGetCount))
+        return Driver()
+
+    def links(self, uuid: str) -> Links:
+        with self._in_use(), suppress(nv.NVMLError):
+            return _links(self._handles[uuid])
+        return Links()
 
     def take_xids(self) -> list[tuple[str, int]]:
         xids: list[tuple[str, int]] = []
@@ -151,7 +173,7 @@ class Nvml:
             except nv.NVMLError as error:
                 unloaded = error.value == nv.NVML_ERROR_DRIVER_NOT_LOADED
                 if error.value == nv.NVML_ERROR_LIBRARY_NOT_FOUND or (
-                    unloaded and not _has_nvidia_card(self._pci_devices)
+                    unloaded and not has_nvidia_card(self._pci_devices)
                 ):
                     return False
                 raise _broken(error) from error
@@ -251,6 +273,15 @@ def _read(handle: Handle, engine_group: int | None) -> Reading:
     )
 
 
+def _links(handle: Handle) -> Links:
+    states = (_ask(nv.nvmlDeviceGetNvLinkState, handle, n) for n in range(nv.NVML_NVLINK_MAX_LINKS))
+    known = [bool(state) for state in states if state is not None]
+    fabric = nv.c_nvmlGpuFabricInfo_t()
+    _ask(nv.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(fabric))
+    joined = fabric.state == nv.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status == nv.NVML_SUCCESS
+    return Links(sum(known) if known else None, joined if fabric.state else None)
+
+
 def _ask(call: Callable[..., Any], *arguments: object) -> Any:
     """None for one value that cannot be had. A GPU that is lost or needs a reset still raises."""
     try:
@@ -320,11 +351,19 @@ def _address(handle: Handle) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
-def _has_nvidia_card(pci_devices: Path) -> bool:
+def has_nvidia_card(pci_devices: Path = _PCI_DEVICES) -> bool:
+    return _has_nvidia(pci_devices, "0x03")
+
+
+def has_nvswitch(pci_devices: Path = _PCI_DEVICES) -> bool:
+    return _has_nvidia(pci_devices, "0x0680")
+
+
+def _has_nvidia(pci_devices: Path, pci_class: str) -> bool:
     try:
         return any(
             vendor.read_text().strip() == "0x10de"
-            and vendor.with_name("class").read_text().startswith("0x03")
+            and vendor.with_name("class").read_text().startswith(pci_class)
             for vendor in pci_devices.glob("*/vendor")
         )
     except OSError:

@@ -16,6 +16,8 @@ from appliance.fleet.engine_rows import EngineRow, add_engine
 from appliance.fleet.findings import Findings, Load, read_statuses, write_findings
 from appliance.fleet.gpu_watch import GpuWatch
 from appliance.fleet.launcher import Launcher
+from appliance.fleet.maintenance import standing_order
+from appliance.fleet.maintenance_steps import is_driver_released, reopen_when_served, wind_down
 from appliance.fleet.plan_types import BoxView, EngineFacts, Plan, Start
 from appliance.fleet.planner import Planner
 from appliance.fleet.pool_keeper import PoolKeeper
@@ -93,6 +95,13 @@ class Reconciler:
         self._follow_pools()
         for each in self._pools.values():
             each.backoff.note_time(now)
+        order = standing_order(self._around.store)
+        if order == "on" or (order and is_driver_released(self._around)):
+            # The GPUs will have no reading at first, as with a new controller.
+            self._early_until, self._clearing = now + _EARLY_SECONDS, {}
+        if order == "on":
+            idle = await wind_down(self._around, self._engines.values(), self._pools)
+            return await self._report(now, idle, {})
         view = self._view(now)
         plan = self._planner.plan(now, view)
         for decision in plan.decisions:
@@ -103,6 +112,8 @@ class Reconciler:
         troubles = self._roll(view, plan)
         troubles |= await self._start_engines(plan.starts)
         await self._report(now, plan, troubles)
+        if order:
+            await reopen_when_served(self._around, view, plan)
 
     def _follow_engines(self, now: float) -> None:
         for engine_id, engine in list(self._engines.items()):

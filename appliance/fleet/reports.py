@@ -11,9 +11,10 @@ from msgspec import Struct
 from appliance import clock
 from appliance.client.controller_process import controller_pid
 from appliance.errors import NotFound
-from appliance.fleet import engine_logs
+from appliance.fleet import engine_logs, maintenance
 from appliance.fleet.engine_rows import State
 from appliance.fleet.local_launcher import LocalLauncher
+from appliance.fleet.maintenance import Maintenance
 from appliance.fleet.overview import EngineView, PoolView, engine_views, pool_views
 from appliance.fleet.pool_rows import pool_named
 from appliance.host.home import Home
@@ -77,6 +78,8 @@ class BoxStatus(Struct, frozen=True, kw_only=True):
     alerts: list[EventView]
     # The request fields that were refused most, of those that were sent in the last week.
     unknown_fields: list[UnknownField] = []
+    # None outside it.
+    maintenance: Maintenance | None = None
 
 
 class PoolReport(PoolView, frozen=True, kw_only=True):
@@ -107,6 +110,7 @@ def box_status(store: Store, home: Home) -> BoxStatus:
         engines=engines,
         alerts=[alert for alert in alerts if alert.at > day_ago],
         unknown_fields=_unknown_fields(store),
+        maintenance=maintenance.view(store, home) if maintenance.is_closed(store) else None,
     )
 
 

@@ -4,6 +4,7 @@ An environment counts as installed once it has a stamp, which is written last.
 """
 
 import hashlib
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ __all__ = [
     "STAMP",
     "Device",
     "Progress",
+    "cuda_build",
     "ensure_environment",
     "installed_vllm",
     "is_installed",
@@ -110,6 +112,16 @@ def require_known(version: str) -> None:
 
 def is_installed(version: str, device: Device) -> bool:
     return _locate(version, device).has_packages()
+
+
+def cuda_build(version: str) -> tuple[int, int] | None:
+    """The CUDA that its GPU environment has, or is pinned to. None when nothing says."""
+    environment = _locate(version, "gpu")
+    installed = (path.name for path in environment.packages.glob("nvidia_cuda_runtime*.dist-info"))
+    for name in (*installed, *_pins(environment.requirements / "gpu.txt")):
+        if found := re.match(r"nvidia.cuda.runtime(?:.cu\d+)?(?:==|-)(\d+)\.(\d+)", name):
+            return int(found[1]), int(found[2])
+    return None
 
 
 def installed_vllm(version: str, device: Device) -> Path | None:

@@ -126,6 +126,17 @@ int nvmlDeviceGetP2PStatus(Device d, Device peer, unsigned capability, unsigned 
     return OK;
 }
 
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text_of(0, "version", out, size); }
+int nvmlSystemGetCudaDriverVersion(int *out) { READ(0, "cuda") *out = v[0]; return OK; }
+/* "links" has 1 for each link that is up, and 0 for each that is down. */
+int nvmlDeviceGetNvLinkState(Device d, unsigned link, unsigned *up) {
+    READ(d, "links") *up = v[link % 32]; return link < (unsigned)n ? OK : INVALID;
+}
+/* "fabric" is the state, then the status. */
+int nvmlDeviceGetGpuFabricInfo(Device d, struct { char cluster[16]; unsigned status, clique; unsigned char state; } *out) {
+    READ(d, "fabric") out->state = v[0], out->status = v[1]; return OK;
+}
+
 typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } Process;
 static int processes(Device d, unsigned *count, Process *out) {
     READ(d, "pids")
