@@ -147,6 +147,29 @@ def test_time_with_the_gateway_down_is_not_healthy(rig, controller_was_there):
     assert (bad, total - bad) == (pytest.approx(298, abs=1), 600)
 
 
+def stop_the_box(rig, seconds):
+    rig.alive.clear()
+    rig.now += seconds * SECOND
+    rig.start_desk(), rig.tick()
+
+
+def test_a_short_stop_of_a_quiet_box_after_a_burst_pages_nobody(rig):
+    rig.serve(), rig.tick(2 * 86_400)
+    rig.serve(30), rig.tick(20)
+    stop_the_box(rig, 120)
+    # At 30 requests an hour.
+    assert (rig.slo("availability").bad, rig.firing()) == (1, [])
+
+
+def test_an_earlier_outage_does_not_pass_for_a_quiet_time(rig):
+    rig.run(10, lambda: rig.serve(60))
+    stop_the_box(rig, 2 * 3600)
+    rig.run(5, lambda: rig.serve(60))
+    before = rig.slo("availability").bad
+    stop_the_box(rig, 300)
+    assert rig.slo("availability").bad - before == pytest.approx(298, rel=0.2)
+
+
 def test_time_with_only_the_controller_down_is_not_held_against_the_gateway(rig):
     rig.run(3, lambda: rig.serve(60))
     rig.now += HOUR

@@ -60,15 +60,20 @@ def begin_outage(store: Store, since: Micros, now: Micros) -> Outage:
     """Traffic is presumed to go on as in the hour before, or failing that the day before."""
     pools = {pool_id for (pool_id,) in store.execute("SELECT id FROM pools WHERE enabled")}
     rates: dict[Series, float] = {}
+    # Once the box has had traffic, quiet time counts too: a last minute's burst is not its rate.
+    first_hour = store.value("SELECT min(at) FROM slo_tallies WHERE step = ?", [HOUR])
+    in_use_from = since if first_hour is None else min(since, first_hour + HOUR)
     for look_back in (DAY, HOUR):
         step = max(tallies.finest_step(since - look_back, now), MINUTE if look_back < DAY else HOUR)
         requests: Counter[Series] = Counter()
-        first = since
+        first, down = max(in_use_from, since - look_back), Counter[Micros]()
         for at, series, tally in tallies.read(store, step, since - look_back, since):
+            down[at] += tally.down_us
             if series.pool_id in pools and tally.requests:
                 requests[series] += tally.requests
                 first = min(first, at)
-        seconds = max(since - first, MINUTE) / SECOND
+        up = since - first - sum(span for at, span in down.items() if at >= first)
+        seconds = max(up, MINUTE) / SECOND
         rates |= {series: count / seconds for series, count in requests.items()}
     return Outage(since, since, [(*series, rate) for series, rate in rates.items()])
 
