@@ -20,6 +20,8 @@ _PRUNE_EVERY = 10 * MINUTE
 # Whatever else follows `requests` gets time to catch up after a long stop.
 _FIRST_PRUNE_AFTER = 2 * MINUTE
 _RETRY_AFTER = MINUTE
+# An alert that an event raised resolves after 15 minutes, unless the event comes again.
+_TELL_EVERY = 10 * MINUTE
 
 
 class UsageKeeper:
@@ -28,6 +30,7 @@ class UsageKeeper:
         self.sampler = Sampler()
         self._prune_at: Micros | None = None
         self._failed_at: dict[str, Micros] = {}
+        self._told_at: dict[str, Micros] = {}
 
     def round(self, store: Store, now: Micros) -> bool:
         """Says whether the next round can wait."""
@@ -54,7 +57,7 @@ class UsageKeeper:
     def _attempt(
         self, store: Store, step: str, now: Micros, work: Callable[[], bool | None]
     ) -> bool | None:
-        """None when it fails, which is told once and holds up no other step."""
+        """None when it fails, which is told while it lasts and holds up no other step."""
         try:
             result = work()
         except StoreUnavailable:
@@ -62,8 +65,10 @@ class UsageKeeper:
         except Exception as error:
             if step not in self._failed_at:
                 log.exception("The usage folder's %s failed, and will be tried again.", step)
+            if step not in self._failed_at or abs(now - self._told_at[step]) >= _TELL_EVERY:
                 message = f"Its {step} fails, and is being tried again. {duck.first_line(error)}"
                 events.record(store, events.Event(now, "alert", "usage_stalled", "usage", message))
+                self._told_at[step] = now
             self._failed_at[step] = now
             return None
         if self._failed_at.pop(step, None) is not None:

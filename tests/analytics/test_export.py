@@ -20,7 +20,10 @@ from appliance.analytics.pruning import prune
 from appliance.analytics.tuning import UsageSettings
 from appliance.analytics.views import open_usage
 from appliance.billing.verification import verify_ledger
+from appliance.clock import MINUTE
 from appliance.host.home import Home
+from appliance.host.settings import Settings
+from appliance.observe.alerts.keeper import AlertKeeper
 from appliance.observe.webhooks import WebhookTerms, set_webhook
 from appliance.store.database import Store
 from appliance.tenants.keys import KeyTerms, add_key
@@ -216,6 +219,28 @@ def test_a_damaged_file_raises_one_alert_and_the_export_resumes(home, store):
     file.write_bytes(whole)
     keeper.round(store, NOW)
     assert ask(home, COUNTS) == [(2, 2, 2 * COST)]
+
+
+def test_the_alert_fires_for_as_long_as_the_export_fails(home, store):
+    keeper = UsageKeeper(home, UsageSettings())
+    alerts = AlertKeeper(home, Settings(), lambda desk: False)
+    serve(store, TODAY)
+    keeper.round(store, NOW)
+    [file] = UsageFolder(home.usage).parts("requests", TODAY)
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-20])
+    serve(store, TODAY)
+
+    def resolved_after(minutes):
+        for now in minutes:
+            keeper.round(store, NOW + now * MINUTE)
+            alerts.turn(store, NOW + now * MINUTE)
+        query = "SELECT resolved_at IS NOT NULL FROM alerts WHERE name = 'usage_stalled'"
+        return store.execute(query).fetchall()
+
+    assert resolved_after(range(0, 40, 2)) == [(False,)]
+    file.write_bytes(whole)
+    assert resolved_after(range(40, 60, 2)) == [(True,)]
 
 
 def test_the_group_can_read_it_and_finds_no_secret(home, store):
