@@ -52,6 +52,7 @@ class DemoBox:
         port: int | None = None,
         seed: int = 0,
         progress: Callable[[str], None] = lambda _: None,
+        before_start: Callable[[Home], None] = lambda _: None,
     ) -> None:
         with ExitStack() as undo:
             if home is None:
@@ -61,6 +62,7 @@ class DemoBox:
             progress(f"Generating {story.DAYS} days of history")
             # By the tenant's name.
             self.keys = _prepare(self.home, settings, seed)
+            before_start(self.home)
             port = port or free_port()
             # Of the gateway, without `/v1`.
             self.url = load_settings(self.home).network.local_url(port)

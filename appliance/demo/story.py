@@ -21,7 +21,7 @@ GPU_HOUR_NANO = 240 * NANO // 100 // SCALE
 OLD_VERSION, NEW_VERSION = "v1", "v2"
 # Days after the history's start.
 PRICE_CUT_DAY, NEW_VERSION_DAY, FAULT_DAY = 11, 18, 24
-FAULT_LASTS = 50 * MINUTE
+FAULT_LASTS = 150 * MINUTE
 
 
 @dataclass(frozen=True)

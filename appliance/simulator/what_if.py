@@ -23,8 +23,6 @@ from appliance.simulator.virtual.timeline import Timeline
 from appliance.simulator.virtual.traffic import Outcome, Request
 from appliance.simulator.what_if_report import PoolTally, Report, TimedDecision, make_report
 
-# The gateway reports no more often than this.
-_PLAN_SECONDS = 1.0
 _PROGRESS_SECONDS = 60.0
 
 
@@ -47,6 +45,8 @@ class Scenario(Struct, frozen=True, kw_only=True):
     slo_seconds: float = 1.0
     engine: EngineModel = EngineModel()
     queue: QueueSettings = QueueSettings()
+    # The gateway reports once a second. Longer steps run faster, and make the scaler slower.
+    plan_seconds: float = 1.0
 
 
 class _Pool:
@@ -120,13 +120,13 @@ class WhatIf:
 
     def run(self, progress: Callable[[float], None] = lambda seconds: None) -> Report:
         """Until the last request has ended. `progress` is told the simulated time now and then."""
-        timeline = self._timeline
+        timeline, step = self._timeline, self._scenario.plan_seconds
         # The gateway learns that its pools can grow before their first request comes.
         self._plan()
         while not all(pool.is_done for pool in self._pools):
             for engine in self._engines.values():
-                engine.pool.tally.gpu_seconds += len(engine.gpus) * _PLAN_SECONDS
-            timeline.run(until=timeline.now + _PLAN_SECONDS)
+                engine.pool.tally.gpu_seconds += len(engine.gpus) * step
+            timeline.run(until=timeline.now + step)
             self._plan()
             if timeline.now % _PROGRESS_SECONDS == 0:
                 progress(timeline.now)

@@ -1,0 +1,1 @@
+"""The Python API: a box as an object, for notebooks and scripts."""
