@@ -14,17 +14,18 @@ from pathlib import Path
 import click
 
 from appliance.host.home import Home
-from bench.desk_history import rig_with_history, serve
-from bench.desk_rig import Rig
+from bench.desk_cost import Case
 
 _ALONE_SECONDS = 10
 _PAUSE_SECONDS = 0.01
 
 
-def _latencies(rig: Rig, keys: list[str], going: Callable[[], bool]) -> str:
+def _latencies(desk: Case, going: Callable[[], bool]) -> str:
     taken = []
     while going():
-        taken.append(serve(rig, keys, 1, 1)[1] / 1000)
+        began = time.perf_counter()
+        desk.cpu_us(1, 1)
+        taken.append(1000 * (time.perf_counter() - began))
         time.sleep(_PAUSE_SECONDS)
     cuts = statistics.quantiles(taken, n=100, method="inclusive")
     return f"median {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms, worst {max(taken):.1f} ms"
@@ -35,10 +36,10 @@ def _latencies(rig: Rig, keys: list[str], going: Callable[[], bool]) -> str:
 @click.option("--folder", type=Path, help="On the disk to measure.")
 def main(history: int, folder: Path | None) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        home = Home(Path(scratch, "box"))
-        rig, keys = rig_with_history(home.root, history)
+        desk = Case(Path(scratch), history=history)
+        home = Home(desk.folder)
         until = time.monotonic() + _ALONE_SECONDS
-        click.echo(f"Alone:         {_latencies(rig, keys, lambda: time.monotonic() < until)}")
+        click.echo(f"Alone:         {_latencies(desk, lambda: time.monotonic() < until)}")
         file, began = Path(scratch, "box.tar.gz"), time.monotonic()
         words = ["backup", str(file), "--without-secrets", "--home", str(home.root)]
         # Its messages are dropped: the made-up history was never paid for, which it would report.
@@ -47,7 +48,7 @@ def main(history: int, folder: Path | None) -> None:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as backup:
-            click.echo(f"Beside backup: {_latencies(rig, keys, lambda: backup.poll() is None)}")
+            click.echo(f"Beside backup: {_latencies(desk, lambda: backup.poll() is None)}")
         store_mb, file_mb = (path.stat().st_size // 10**6 for path in (home.store, file))
         click.echo(f"{store_mb} MB became {file_mb} MB in {time.monotonic() - began:.0f} s")
 

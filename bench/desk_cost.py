@@ -68,6 +68,10 @@ class Case:
         self._admit(waiting)
         self.cpu_us(_BATCH, max(tenants, 500))
 
+    @property
+    def folder(self) -> Path:
+        return self._rig.path.parent
+
     def cpu_us(self, batch: int, requests: int) -> float:
         ending, counts, spent = Ending("completed", 200), Counts(100, 0, 100), 0.0
         for _ in range(0, requests, batch):

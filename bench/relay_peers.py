@@ -51,7 +51,7 @@ def installed(name: str) -> str:
     if not (command := folder / "bin" / name).exists():
         print(f"Installing {PACKAGES[name]} into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        pip = [folder / "bin" / "pip", "install", "-qq", "--no-compile", PACKAGES[name]]
+        pip = [str(folder / "bin" / "pip"), "install", "-qq", "--no-compile", PACKAGES[name]]
         subprocess.run(pip, check=True)
     return str(command)
 

@@ -16,7 +16,7 @@ from appliance.protocol import chunks
 from appliance.protocol.embeddings import read_embedded
 from appliance.protocol.errors import Fault, api_error
 from appliance.protocol.folding import Folder
-from appliance.protocol.merging import join_text
+from appliance.protocol.merging import join_text, take_ending
 from appliance.protocol.meter import Meter
 from appliance.protocol.requests import Request
 from appliance.protocol.usage import Billed
@@ -141,9 +141,14 @@ class Relay:
                 folder.add(chunk)
             if not (stream and chunk.choices):
                 continue
-            if meter.finished:
+            if not meter.finished:
+                choices += chunk.choices
+                output = meter.output
+            elif output:
                 self._last_choices += chunk.choices
             else:
+                # The ending waits for the desk, but a first token does not.
+                self._last_choices += [take_ending(choice) for choice in chunk.choices]
                 choices += chunk.choices
                 output = meter.output
         if self._on_first_token is not None and meter.output:

@@ -28,6 +28,8 @@ class Delta(Struct, omit_defaults=True, gc=False):
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
+    # Set last of all: some clients read only this name.
+    reasoning_content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
 
 

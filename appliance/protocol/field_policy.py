@@ -37,7 +37,7 @@ _Choices = Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _TokenIdText = Annotated[str, Meta(pattern=r"\A[0-9]{1,9}\Z")]
-_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+_Stop = Annotated[str, Meta(max_length=1024)]
 _Prompts = str | Annotated[list[str | _TokenId | list[_TokenId]], _NOT_EMPTY]
 
 _BOTH: dict[str, Any] = {
@@ -49,7 +49,7 @@ _BOTH: dict[str, Any] = {
     "prompt_cache_key": str,
     "stream_options": shapes.StreamOptions,
     "temperature": Annotated[float, Meta(ge=0, le=2)],
-    "top_p": Annotated[float, Meta(gt=0, le=1)],
+    "top_p": Annotated[float, Meta(ge=0, le=1)],
     "top_k": Annotated[int, Meta(ge=-1, le=2**31 - 1)],
     "min_p": Annotated[float, Meta(ge=0, le=1)],
     "presence_penalty": _Penalty,
@@ -72,9 +72,13 @@ TYPED: dict[Endpoint, dict[str, Any]] = {
         "logprobs": bool,
         "top_logprobs": _TopLogprobs,
         "tools": list[shapes.Tool],
-        "tool_choice": Literal["none", "auto", "required"] | shapes.NamedTool,
+        "tool_choice": Literal["none", "auto", "required"] | shapes.NamedTool | shapes.AllowedTools,
         "parallel_tool_calls": bool,
-        "reasoning_effort": Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+        "reasoning_effort": shapes.Effort,
+        # OpenRouter's form of the same.
+        "reasoning": shapes.Reasoning,
+        "modalities": list[Literal["text"]],
+        "verbosity": Literal["low", "medium", "high"],
         "chat_template_kwargs": dict[str, bool | int | float | str | None],
     },
     Endpoint.TEXT: {
@@ -107,6 +111,7 @@ IGNORED = frozenset(
         "keep_alive",
         "safety_identifier",
         "prompt_cache_retention",
+        "prompt_cache_options",
         "prediction",
         "usage",
     }

@@ -64,7 +64,7 @@ class _Draft:
         content = text if text or not (self.calls or self.reasoning) else None
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if self.reasoning:
-            message["reasoning"] = "".join(self.reasoning)
+            message["reasoning"] = message["reasoning_content"] = "".join(self.reasoning)
         if self.calls:
             message["tool_calls"] = [call.whole() for _, call in sorted(self.calls.items())]
         return message

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from appliance.protocol.chunks import AnyChoice, AnyChunk, ChatChoice, TextChoice
+from appliance.protocol.chunks import AnyChoice, AnyChunk, ChatChoice, Delta, TextChoice
 
 
 def join_text(batch: list[AnyChunk]) -> list[AnyChunk]:
@@ -34,6 +34,14 @@ def merge(choices: Iterable[AnyChoice]) -> list[AnyChoice]:
             merged.append(choice)
             latest[choice.index] = choice
     return merged
+
+
+def take_ending(choice: AnyChoice) -> AnyChoice:
+    """Moves its `finish_reason` to a new choice, which is to follow it."""
+    reason, choice.finish_reason = choice.finish_reason, None
+    if isinstance(choice, TextChoice):
+        return TextChoice(choice.index, "", finish_reason=reason)
+    return ChatChoice(choice.index, Delta(), finish_reason=reason)
 
 
 def _join(last: AnyChoice, choice: AnyChoice) -> bool:

@@ -9,6 +9,8 @@ from appliance.protocol.errors import ApiError, api_error, quoted
 # Under these keys lie a client's own schemas and data, where any name is just a name.
 OWN_DATA = frozenset(
     {"parameters", "schema", "value", "input_schema", "parsed", "parsed_arguments", "arguments"}
+    | {"annotations", "_meta", "metadata", "structuredContent", "structured_content", "attributes"}
+    | {"examples", "input_examples", "output_schema", "outputSchema", "env"}
 )
 # Labels that are never forwarded. Clients often file them under everyday words.
 _LABELS = frozenset({"metadata", "client_metadata"})

@@ -19,6 +19,8 @@ _STRICT = FieldRules()
 _RUNNING_USAGE = msgspec.Raw(b'{"include_usage":true,"continuous_usage_stats":true}')
 # OpenAI's own default on /v1/completions.
 _DEFAULT_TEXT_TOKENS = 16
+# vLLM refuses 0, which means the likeliest token alone.
+_LEAST_TOP_P = 1e-6
 _OPENING_LENGTH = 1024
 
 
@@ -83,6 +85,7 @@ class Request(msgspec.Struct, kw_only=True):
 
 def parse_request(endpoint: Endpoint, body: bytes, rules: FieldRules = _STRICT) -> Request:
     fields = READERS[endpoint].read(body, rules)
+    _respell(fields.typed, fields.dropped)
     request = _request_from(endpoint, fields.typed)
     request.size, request.dropped = len(body), fields.dropped
     if fields.ignored or request.prompt_cache_key:
@@ -95,6 +98,33 @@ def end_user_of(fields: Fields, prompt_cache_key: str | None) -> bytes | None:
     names = [fields.ignored_text("user") or None, fields.ignored_text("safety_identifier") or None]
     names.append(None if any(names) else prompt_cache_key or None)
     return msgspec.json.encode(names) if any(names) else None
+
+
+def _respell(fields: dict[str, Any], dropped: list[str]) -> None:
+    """Into what vLLM takes. What it has no word for is named in `dropped`."""
+    if fields.get("top_p") == 0:
+        fields["top_p"] = _LEAST_TOP_P
+    if "stop" in fields and not all(stops := _listed(fields["stop"])):
+        fields["stop"] = [stop for stop in stops if stop]
+    fields.pop("modalities", None)
+    if fields.pop("verbosity", "medium") != "medium":
+        dropped.append("verbosity")
+    if reasoning := fields.pop("reasoning", None):
+        if effort := "none" if reasoning.enabled is False else reasoning.effort:
+            fields.setdefault("reasoning_effort", effort)
+        dropped += [f"reasoning.{n}" for n in ("max_tokens", "exclude") if getattr(reasoning, n)]
+    if isinstance(choice := fields.get("tool_choice"), shapes.AllowedTools):
+        names = {tool.function.name for tool in choice.allowed_tools.tools}
+        fields["tools"] = [tool for tool in fields.get("tools", ()) if tool.function.name in names]
+        fields["tool_choice"] = choice.allowed_tools.mode
+    for message in fields.get("messages", ()):
+        if message.prefix:
+            dropped.append("messages[].prefix")
+        message.prefix = None
+
+
+def _listed(stop: str | list[str]) -> list[str]:
+    return [stop] if isinstance(stop, str) else stop
 
 
 def _without_images(message: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _INLINE_IMAGE = re.compile(r"data:image/(?:png|jpeg|jpg|webp|gif);base64,[A-Za-z0-9+/]")
 
@@ -65,6 +66,8 @@ class Message(Struct, omit_defaults=True):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    # Asks the model to go on with this message. It is never passed on.
+    prefix: bool | None = None
 
     def __post_init__(self) -> None:
         if self.content is None and self.role != "assistant":
@@ -91,14 +94,30 @@ class FunctionName(Struct):
     name: Name
 
 
-class NamedTool(Struct):
-    type: Literal["function"]
+class NamedTool(Struct, tag="function", tag_field="type"):
     function: FunctionName
+
+
+class Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Struct, tag="allowed_tools", tag_field="type"):
+    allowed_tools: Allowed
+
+
+class Reasoning(Struct):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    # Neither can be honoured.
+    max_tokens: int | None = None
+    exclude: bool | None = None
 
 
 class JsonSchema(Struct, omit_defaults=True):
     name: Name
-    schema: dict[str, Any]
+    schema: dict[str, Any] = field(default_factory=lambda: {"type": "object"})
     description: str | None = None
     strict: bool | None = None
 

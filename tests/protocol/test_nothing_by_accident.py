@@ -143,3 +143,37 @@ def test_no_two_ways_of_naming_an_end_user_give_the_same_one():
 def test_an_end_user_that_is_not_text_is_no_crash():
     """Found by fuzzing."""
     assert parse(json.dumps(CHAT).encode()[:-1] + b',"user":"\xff"}').end_user
+
+
+def test_a_tools_own_annotations_are_no_reserved_field():
+    part = {"type": "text", "text": "hi", "annotations": {"priority": 1}}
+    assert b"annotations" not in for_engine({"messages": [{**HI, "content": [part]}]})
+
+
+def test_what_the_spec_allows_is_put_in_words_that_vllm_takes():
+    allowed = {"mode": "required", "tools": [tool()]}
+    body = {
+        "messages": [HI, {"role": "assistant", "content": "Well", "prefix": True}],
+        "top_p": 0,
+        "stop": ["", "x"],
+        "modalities": ["text"],
+        "verbosity": "low",
+        "reasoning": {"effort": "high", "max_tokens": 9},
+        "tools": [tool(), tool(name="g")],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s"}},
+    }
+    request = parse(body)
+    assert request.dropped == ["verbosity", "reasoning.max_tokens", "messages[].prefix"]
+    assert request.passed == {
+        "messages": [HI, {"role": "assistant", "content": "Well"}],
+        "top_p": 1e-6,
+        "stop": ["x"],
+        "reasoning_effort": "high",
+        "tools": [tool()],
+        "tool_choice": "required",
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "s", "schema": {"type": "object"}},
+        },
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from appliance.gateway.dialects.base import Dialect, Intake, Opening, Whole
-from appliance.protocol.chunks import AnyChoice, with_both_lists
+from appliance.protocol.chunks import AnyChoice, ChatChoice, with_both_lists
 from appliance.protocol.embeddings import embeddings_answer
 from appliance.protocol.envelope import DONE, Envelope, event
 from appliance.protocol.field_policy import Endpoint
@@ -15,14 +15,13 @@ class OpenAiDialect(Dialect):
     def __init__(self, endpoint: Endpoint) -> None:
         self.path = endpoint.value
         self._endpoint = endpoint
-        self._stream = self._tells_usage = self._chat_logprobs = False
+        self._stream = self._tells_usage = False
 
     async def read(self, intake: Intake) -> Request:
         request = await intake.work(
             lambda: parse_request(self._endpoint, intake.body, intake.rules)
         )
         self._stream = request.stream
-        self._chat_logprobs = request.passed.get("logprobs") is True
         self._tells_usage = request.include_usage or intake.holder.tenant.always_usage
         return request
 
@@ -33,9 +32,11 @@ class OpenAiDialect(Dialect):
         )
 
     def frames(self, choices: Sequence[AnyChoice]) -> bytes:
-        if self._chat_logprobs:
-            for choice in choices:
-                choice.logprobs = with_both_lists(choice.logprobs)
+        for choice in choices:
+            if type(choice) is ChatChoice:
+                choice.delta.reasoning_content = choice.delta.reasoning
+                if choice.logprobs is not None:
+                    choice.logprobs = with_both_lists(choice.logprobs)
         frame = self._envelope.frame
         return frame(choices) if len(choices) == 1 else b"".join([frame((c,)) for c in choices])
 
