@@ -51,6 +51,9 @@ class Course:
 
     def check(self, longest: int, models: Container[str]) -> Iterator[None]:
         """Counts the lines, and gives each that is no request its error."""
+        # Its error file alone could be thousands of times the size of its input.
+        if self._stop_if_over_quota():
+            return
         try:
             yield from self._check(longest, models)
         except TooManyLines:
@@ -111,13 +114,18 @@ class Course:
         if progress != self._published:
             self._change(**structs.asdict(progress))
             self._published = structs.replace(progress)
-            if files.used_bytes(self._store, self.batch.tenant_id, now) > rules.quota_bytes:
-                fault = files.over_quota(rules).fault
-                self.stop(Stop(fault.code, fault.message))
+            self._stop_if_over_quota()
         self._read_row()
         if now >= self.batch.expires_at:
             self.stop(EXPIRED)
         return files.disk_has_room(self._folder, rules)
+
+    def _stop_if_over_quota(self) -> bool:
+        used = files.used_bytes(self._store, self.batch.tenant_id, clock.now())
+        if over := used > self._rules.quota_bytes:
+            fault = files.over_quota(self._rules).fault
+            self.stop(Stop(fault.code, fault.message))
+        return over
 
     def stop(self, stop: Stop) -> None:
         """The first reason stands."""

@@ -54,6 +54,11 @@ def used_bytes(store: Store, tenant_id: int, now: Micros) -> int:
     return int(store.value(_USED, {"tenant": tenant_id, "now": now}))
 
 
+def count_results(store: Store, tenant_id: int, now: Micros) -> int:
+    results = f"SELECT count(*) FROM files WHERE {_COUNTED} AND purpose != 'batch'"
+    return int(store.value(results, {"tenant": tenant_id, "now": now}))
+
+
 def disk_has_room(folder: Path, rules: BatchSettings, wanted: int = 0) -> bool:
     return shutil.disk_usage(folder).free - wanted >= rules.min_free_bytes
 

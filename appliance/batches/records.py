@@ -6,13 +6,21 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from appliance import clock
-from appliance.batches.files import Page, get_file, over_quota, used_bytes
+from appliance.batches.files import Page, count_results, get_file, over_quota, used_bytes
 from appliance.batches.tuning import BatchSettings
 from appliance.clock import Micros
 from appliance.protocol.errors import api_error, quoted
 from appliance.store.database import Store
 
 WINDOW = clock.DAY
+
+# A row holds metadata and errors, which no quota counts. A few at a time keep the write short.
+_FORGET_OLDEST = """
+    DELETE FROM batches WHERE seq IN (
+        SELECT seq FROM batches WHERE tenant_id = :tenant AND ended_at IS NOT NULL AND seq <= (
+            SELECT seq FROM batches WHERE tenant_id = :tenant ORDER BY seq DESC LIMIT 1 OFFSET :most
+        ) ORDER BY seq LIMIT 10
+    )"""
 
 
 class Stop(NamedTuple):
@@ -98,8 +106,13 @@ def add_batch(store: Store, rules: BatchSettings, new: NewBatch, now: Micros) ->
         raise api_error("wrong_state", message)
     if used_bytes(store, new.tenant_id, now) >= rules.quota_bytes:
         raise over_quota(rules)
+    # An output and an error file for each file that may be uploaded.
+    if count_results(store, new.tenant_id, now) >= (most := 2 * rules.max_files):
+        message = f"This account may keep {most:,} result files. Delete some."
+        raise api_error("storage_quota_exceeded", message)
     columns = {name: getattr(new, name) for name in new.__struct_fields__}
     store.insert("batches", created_at=now, expires_at=now + WINDOW, **columns)
+    store.execute(_FORGET_OLDEST, {"tenant": new.tenant_id, "most": rules.max_records})
     return get_batch(store, new.tenant_id, new.id)
 
 

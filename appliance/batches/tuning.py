@@ -17,6 +17,8 @@ class BatchSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     quota_bytes: Count = 2 * 2**30
     max_files: Count = 1_000
     max_unfinished: Count = 100
+    # Beyond these, a tenant's oldest ended batches are forgotten.
+    max_records: Count = 2_000
     # Files never take this last part of the disk, which the store needs.
     min_free_bytes: Annotated[int, Meta(ge=0)] = 2**30
     # The longest that a file, or the record of an ended batch, is kept.

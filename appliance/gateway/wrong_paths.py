@@ -15,6 +15,10 @@ def why_not_found(path: str, exists: Callable[[str], bool]) -> str:
     segments = [segment for segment in path.split("/") if segment][-_MOST_SEGMENTS:]
     if segments == ["v1"]:
         return f"This is the base URL, and no route of its own. {_ANY_ROUTE}"
+    if segments[:3] == ["v1", "messages", "batches"]:
+        return "Batches of Messages are not served. Use /v1/files and /v1/batches."
+    if segments[:2] == ["v1", "responses"] and "".join(segments[2:3]).startswith("resp_"):
+        return "A response cannot be reached by its id, except as a 'previous_response_id'."
     for cut in range(len(segments)):
         if exists("/".join(["/v1", *segments[cut:]])):
             return _diagnosis(segments[:cut])

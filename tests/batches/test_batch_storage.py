@@ -55,25 +55,29 @@ def stored(rig, content):
 
 
 def new_batch(rig, content):
+    return batch_of(rig, stored(rig, content))
+
+
+def batch_of(rig, file_id, rules=RULES):
     new = records.NewBatch(
         id=records.new_batch_id(),
         tenant_id=1,
         key_id=rig.key_id,
         endpoint=CHAT,
-        input_file_id=stored(rig, content),
+        input_file_id=file_id,
         output_seconds=None,
         sealed_metadata=None,
     )
-    return records.add_batch(rig.store, RULES, new, clock.now())
+    return records.add_batch(rig.store, rules, new, clock.now())
 
 
 @pytest.fixture
 def take_up(rig):
     courses = []
 
-    def take_up(batch):
+    def take_up(batch, rules=RULES):
         batch = records.find_batch(rig.store, batch.id)
-        courses.append(Course(rig.store, rig.folder, rig.key, batch, RULES))
+        courses.append(Course(rig.store, rig.folder, rig.key, batch, rules))
         return courses[-1]
 
     yield take_up
@@ -249,3 +253,33 @@ def test_files_expire_unless_a_batch_reads_them_and_a_restore_ends_both(rig, tak
     assert records.find_batch(rig.store, batch.id).stop_code == "server_restored"
     left_after(later + 31 * clock.DAY)
     assert records.find_batch(rig.store, batch.id) is None
+
+
+def run_out(course):
+    list(chain(course.check(LONGEST, ()), course.end(LONGEST)))
+    return course.batch
+
+
+def test_batches_that_waited_write_nothing_once_the_quota_is_full(rig, take_up):
+    rules, bad = replace(RULES, quota_bytes=10_000), stored(rig, b"x\n" * 100)
+    waiting = [batch_of(rig, bad, rules) for _ in range(2)]
+    first, second = (run_out(take_up(batch, rules)) for batch in waiting)
+    assert files.get_file(rig.store, 1, first.error_file_id, clock.now()).bytes > 10_000
+    assert (second.status, second.stop_code) == ("failed", "storage_quota_exceeded")
+    assert second.error_file_id is None
+
+
+def test_one_input_cannot_make_result_files_without_end(rig, take_up):
+    rules, bad = replace(RULES, max_files=1), stored(rig, b"x")
+    for _ in range(2):
+        run_out(take_up(batch_of(rig, bad, rules)))
+    with pytest.raises(ApiError, match="storage_quota_exceeded"):
+        batch_of(rig, bad, rules)
+
+
+def test_a_tenant_keeps_only_so_many_ended_batches(rig, take_up):
+    rules, empty = replace(RULES, max_records=2), stored(rig, b"")
+    unfinished = batch_of(rig, empty, rules)
+    ended = [run_out(take_up(batch_of(rig, empty, rules))) for _ in range(4)]
+    kept = records.list_batches(rig.store, 1, files.Page(limit=9, oldest_first=True))
+    assert [batch.id for batch in kept] == [batch.id for batch in (unfinished, *ended[2:])]

@@ -12,7 +12,9 @@ from appliance.protocol.field_policy import Endpoint
 from appliance.protocol.fields import FieldRules
 from appliance.protocol.messages.request import MessagesRequest
 from appliance.protocol.requests import parse_request
+from appliance.protocol.responses.recalling import encoded, history
 from appliance.protocol.responses.request import ResponsesRequest
+from appliance.protocol.translation.history import Said
 from tests.support.dialects import CITY, PIXEL
 
 HI = {"role": "user", "content": "Hi."}
@@ -112,6 +114,47 @@ def test_options_without_effect_are_named():
     )
 
 
+def test_reasoning_options_without_effect_are_named():
+    _, dropped = responses(reasoning={"generate_summary": "auto", "mode": "pro", "context": "auto"})
+    assert dropped == ["reasoning.summary", "reasoning.mode"]
+
+
+def responses_request(**fields):
+    return ResponsesRequest(json.dumps({"model": "m", **fields}).encode(), FieldRules())
+
+
+def test_an_item_is_named_once_however_its_id_is_spelled():
+    ids = [f"msg_{'a' * 40}0", f"rs_{'a' * 40}00"]
+    recalled = dict.fromkeys(ids, encoded([Said("assistant", ["Long."])]))
+    assert len(history(responses_request(input=[{"id": ids[0]}]), recalled)) == 1
+    with pytest.raises(ApiError) as raised:
+        history(responses_request(input=[{"id": each} for each in ids]), recalled)
+    assert (raised.value.fault.code, raised.value.fault.param) == ("invalid_value", "input[1]")
+
+
+def test_huge_tools_that_no_model_is_shown_are_not_held_for_the_answer():
+    tools = [function("a") | {"description": "x" * 2**21}, function("b")]
+    allowed = {"type": "allowed_tools", "tools": [function("b")]}
+    asked = responses_request(input="Hi.", tools=tools, tool_choice=allowed)
+    assert len(asked.chat_body(asked.items)["tools"]) == 1
+    assert len(msgspec.json.encode(asked.settings())) < 1000
+
+
+def test_warming_the_cache_and_options_of_anthropic_s_own_servers():
+    chat, dropped = messages(max_tokens=0, fallbacks="default")
+    assert (chat["messages"], dropped) == ([HI], ["fallbacks", "max_tokens"])
+
+
+def test_system_messages_that_pass_or_only_set_options():
+    passing = {"role": "system", "content": "For now.", "clear_at": "next_user_message"}
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    chat, dropped = messages(
+        messages=[HI, passing, effort, HI | {"role": "assistant"}, HI, passing]
+    )
+    assert [m["role"] for m in chat["messages"]] == ["user", "assistant", "user", "system"]
+    assert dropped == ["messages.output_config"]
+
+
 def test_a_conversation_of_claude_code():
     use = {"type": "tool_use", "id": "t1", "name": "Read", "input": {"priority": 1}, "caller": None}
     result = {"type": "tool_result", "tool_use_id": "t1", "content": "No file.", "is_error": True}
@@ -207,10 +250,12 @@ INVALID, UNSUPPORTED = "invalid_value", "unsupported_feature"
         (responses, {"tool_choice": function("f")}, INVALID, "tool_choice"),
         (responses, {"tools": [CROWDED]}, INVALID, "tools"),
         (responses, {"text": {"format": {"type": "json_schema"}}}, INVALID, "text.format"),
+        (responses, {"metadata": "label"}, INVALID, "metadata"),
         (responses, {"background": True}, UNSUPPORTED, "background"),
         (responses, {"conversation": "conv_1"}, "stored_item_not_found", "conversation"),
         (responses, {"prompt": {"id": "pmpt_1"}}, "stored_item_not_found", "prompt"),
         (responses, {"messages": [HI]}, "unknown_field", "messages"),
+        (messages, {"messages": [{"role": "user"}]}, INVALID, "messages[0]"),
         (messages, {"max_tokens": None}, INVALID, "max_tokens"),
         (messages, {"messages": [HI, HI | {"role": "assistant"}]}, UNSUPPORTED, "messages"),
         (messages, {"messages": saying(PDF)}, UNSUPPORTED, "messages[0].content[0].source"),
@@ -319,3 +364,8 @@ def test_an_odd_value_is_translated_or_refused_and_never_a_crash(odd):
         except ApiError as error:
             outcome = error.fault.status
         assert outcome in (200, 400)
+
+
+def test_an_answer_that_is_sent_back_parsed_may_use_any_name():
+    parsed = {"role": "assistant", "content": [text("{}") | {"parsed_output": {"priority": 1}}]}
+    assert messages(messages=[HI, parsed, HI])[0]["messages"][1]["content"] == "{}"

@@ -69,6 +69,8 @@ def test_status_shows_the_most_refused_fields(box):
         ("GET", "/v1/v1/models/lab/chat", "/v1 twice"),
         ("POST", "/api/v1/embeddings", "too long a path"),
         ("POST", "/v1/chat/completions/chat/completions", "too long a path"),
+        ("GET", "/v1/messages/batches", "Use /v1/files and /v1/batches"),
+        ("GET", "/v1/responses/resp_1", "previous_response_id"),
         ("GET", "/v1", "This is the base URL"),
         ("POST", "/v1/audio/speech", "/openapi.json lists"),
     ],

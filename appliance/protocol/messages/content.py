@@ -28,7 +28,14 @@ _ROLE_OF = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "us
 
 class Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None
+    # Both are a system message's.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: Json | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and not (self.role == "system" and self.output_config):
+            raise ValueError("Object missing required field `content`")
 
 
 class _Text(Struct):
@@ -78,14 +85,19 @@ class _ToolResult(Struct):
 
 def read_steps(system: Content, messages: list[Message], dropped: list[str]) -> list[Step]:
     steps: list[Step] = [Said("system", _without_attribution(_pieces(system, "system")))]
+    last_user = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
     for place, message in enumerate(messages):
-        steps += _steps(message, f"messages[{place}].content", dropped)
+        if message.output_config:
+            dropped.append("messages.output_config")
+        is_passing = message.role == "system" and message.clear_at == "next_user_message"
+        if not (is_passing and place < last_user):
+            steps += _steps(message, f"messages[{place}].content", dropped)
     return steps
 
 
 def _steps(message: Message, where: str, dropped: list[str]) -> list[Step]:
     """A turn's words follow its results, which must come straight after their calls."""
-    role, content = message.role, message.content
+    role, content = message.role, [] if message.content is None else message.content
     steps: list[Step] = []
     pieces: list[Piece] = [content] if isinstance(content, str) else []
     for place, block in enumerate(() if isinstance(content, str) else content):

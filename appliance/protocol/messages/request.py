@@ -29,7 +29,10 @@ FIELD_NAMES = {
 }
 
 # They would change the answer, or where it is made, so the client is told.
-_NAMED_WHEN_IGNORED = ("context_management", "mcp_servers", "container", "inference_geo")
+_NAMED_WHEN_IGNORED = (
+    *("context_management", "mcp_servers", "container", "inference_geo", "billing_policy"),
+    *("fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"),
+)
 _IGNORED = field_policy.IGNORED | {
     "cache_control",
     "speed",
@@ -84,7 +87,7 @@ class _Metadata(Struct):
 _TYPES = {
     **SAMPLING,
     "messages": Annotated[list[Message], Meta(min_length=1)],
-    "max_tokens": CHAT_TYPES["max_tokens"],
+    "max_tokens": Annotated[int, Meta(ge=0, le=2**53)],
     "system": Content,
     "stop_sequences": CHAT_TYPES["stop"],
     "tools": list[Json],
@@ -94,7 +97,7 @@ _TYPES = {
     "output_format": _Format,
     "metadata": _Metadata,
 }
-_OWN_DATA = OWN_DATA | {"input", "input_examples"}
+_OWN_DATA = OWN_DATA | {"input", "input_examples", "parsed_output"}
 TO_ANSWER = FieldReader(_TYPES, ("model", "messages", "max_tokens"), _IGNORED, _OWN_DATA)
 TO_COUNT = FieldReader(_TYPES, ("model", "messages"), _IGNORED, _OWN_DATA)
 
@@ -118,11 +121,15 @@ class MessagesRequest:
         schema = shapes.JsonSchema("response", wanted.schema, strict=True) if wanted else None
         if self._config.task_budget is not None:
             self.dropped.append("output_config.task_budget")
+        # 0 asks only to warm the cache, and an engine writes at least one token.
+        if (max_tokens := sent.get("max_tokens")) == 0:
+            max_tokens = 1
+            self.dropped.append("max_tokens")
         return {
             **{name: value for name, value in sent.items() if name in SAMPLING},
             **self._tool_fields(),
             "messages": self._messages(),
-            "max_tokens": sent.get("max_tokens"),
+            "max_tokens": max_tokens,
             "stop": sent.get("stop_sequences") or None,
             "response_format": shapes.ResponseFormat("json_schema", schema) if schema else None,
             "reasoning_effort": self._effort(model_reasons),

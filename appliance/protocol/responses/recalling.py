@@ -47,9 +47,19 @@ def missing(wanted: Wanted, *, memory_is_off: bool = False) -> ApiError:
 
 def history(asked: ResponsesRequest, recalled: Recalled) -> list[Step]:
     steps: list[Step] = [*map(_decode, recalled[asked.previous_id])] if asked.previous_id else []
+    _refuse_repeats(asked.references)
     for item in asked.items:
         steps += map(_decode, recalled[item.id]) if isinstance(item, Reference) else [item]
     return steps
+
+
+def _refuse_repeats(references: list[Reference]) -> None:
+    """Or a small body could name one answer until it is the largest that a worker takes."""
+    first_named: dict[Address | None, str] = {}
+    for item in references:
+        if (first := first_named.setdefault(item_address(item.id), item.where)) != item.where:
+            message = f"'{item.where}' names the same item as '{first}'. Remove one."
+            raise api_error("invalid_value", message, item.where)
 
 
 def encoded(steps: Iterable[Step]) -> list[bytes]:

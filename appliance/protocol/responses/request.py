@@ -35,6 +35,7 @@ _IGNORED = field_policy.IGNORED | {
     *_NAMED_WHEN_IGNORED,
 }
 _LARGEST_METADATA = 64 * 1024
+_LARGEST_REPEATED = 2**20
 
 
 class _Format(Struct, omit_defaults=True):
@@ -65,6 +66,9 @@ class _TextOptions(Struct):
 class _Reasoning(Struct):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: str | None = None
+    generate_summary: str | None = None
+    mode: str | None = None
+    context: str | None = None
 
 
 _PASSED = SAMPLING | {
@@ -138,8 +142,8 @@ class ResponsesRequest:
         """What a response repeats of its request. Call it after `chat_body`."""
         sent = self._sent
         return {
-            "instructions": sent.get("instructions"),
-            "tools": self.tools.listed,
+            "instructions": _repeated(sent.get("instructions"), None),
+            "tools": _repeated(self.tools.listed, []),
             "tool_choice": self.tools.listed_choice,
             "parallel_tool_calls": sent.get("parallel_tool_calls", True),
             "text": {"format": self._text.format or {"type": "text"}},
@@ -156,10 +160,18 @@ class ResponsesRequest:
         asked = {
             "truncation": self._sent.get("truncation") == "auto",
             "text.verbosity": self._text.verbosity,
-            "reasoning.summary": self._reasoning.summary,
+            "reasoning.summary": self._reasoning.summary or self._reasoning.generate_summary,
+            "reasoning.mode": self._reasoning.mode not in (None, "standard"),
+            "reasoning.context": self._reasoning.context not in (None, "auto"),
         }
         included = [f"include:{n}" for n in self._sent.get("include", ()) if n != _LOGPROBS]
         return [name for name, value in asked.items() if value] + included
+
+
+def _repeated(value: object, otherwise: object) -> object:
+    """It is held as long as the answer lasts, and no context bounds tools that are not shown."""
+    encoded = msgspec.json.encode(value)
+    return msgspec.Raw(encoded) if len(encoded) <= _LARGEST_REPEATED else otherwise
 
 
 def _metadata(raw: msgspec.Raw | None) -> msgspec.Raw:
@@ -167,6 +179,8 @@ def _metadata(raw: msgspec.Raw | None) -> msgspec.Raw:
     if raw is not None and len(raw) > _LARGEST_METADATA:
         message = f"'metadata' is over {_LARGEST_METADATA} bytes. Send less."
         raise api_error("invalid_value", message, "metadata")
+    if raw is not None and memoryview(raw)[:1] != b"{":
+        raise api_error("invalid_value", "'metadata' must be an object.", "metadata")
     return msgspec.Raw(b"{}" if raw is None else msgspec.json.format(bytes(raw), indent=-1))
 
 
