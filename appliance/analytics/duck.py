@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -18,10 +19,10 @@ def connect(**config: str) -> Duck:
     import duckdb
 
     connection = duckdb.connect(config={"autoinstall_known_extensions": "false", **config})
-    connection.execute(
-        """SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false;
-           SET GLOBAL enable_external_file_cache = false"""
-    )
+    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL enable_external_file_cache = false")
+    # In Jupyter without ipywidgets there is no bar, and DuckDB refuses even to turn it off.
+    with suppress(duckdb.InvalidInputException):
+        connection.execute("SET enable_progress_bar = false")
     return connection
 
 
