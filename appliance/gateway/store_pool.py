@@ -12,8 +12,8 @@ from appliance.errors import (
     Forbidden,
     Invalid,
     NotFound,
-    StoreUnavailable,
     TokenboothError,
+    Unavailable,
 )
 from appliance.gateway.turns import Turns
 from appliance.host.home import Home
@@ -97,7 +97,7 @@ class StorePool:
                 return work(store)
             except (Invalid, NotFound, Forbidden, Conflict) as error:
                 raise api_error(_CODES[type(error)], str(error)) from None
-            except (StoreUnavailable, sqlite3.OperationalError):
+            except (Unavailable, sqlite3.OperationalError):
                 raise ApiError(_STORE_AWAY) from None
 
     async def _applied(self, revision: int) -> bool:

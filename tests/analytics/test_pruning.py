@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import uuid
@@ -16,9 +17,11 @@ from appliance.billing.request_records import request_record
 from appliance.billing.verification import verify_ledger
 from appliance.clock import DAY, MINUTE
 from appliance.errors import Conflict, Invalid, NotFound
+from appliance.gateway.store_pool import StorePool
 from appliance.host.backup.making import make_backup
 from appliance.host.home import Home
 from appliance.host.locks import Lock
+from appliance.protocol.errors import ApiError
 from appliance.store.database import Store
 from tests.support.backups import members, repack, restore
 from tests.support.bookkeeping import COST, act, admit, at, serve, settle
@@ -140,6 +143,17 @@ def test_the_controllers_rounds_prune_soon_after_the_start(home, store):
     assert len(kept(store)) == 6
     keeper.round(store, NOW + 2 * MINUTE)
     assert kept(store) == [DAYS[-1]] * 2
+
+
+def test_a_tenant_that_asks_for_a_record_in_a_damaged_file_is_told_to_try_again(home, store):
+    load_history(store, [old := generated("2031-01-30T10:00")])
+    serve_days(store)
+    keep_up(home, store)
+    UsageFolder(home.usage).parts("requests", "2031-01-30")[0].write_bytes(b"damaged")
+    asked = StorePool(home).read(1, lambda s: account_views.generation(s, 1, None, old["id"]))
+    with pytest.raises(ApiError) as raised:
+        asyncio.run(asked)
+    assert raised.value.fault.code == "store_unavailable"
 
 
 def test_nothing_is_pruned_during_a_backup(home, store):
