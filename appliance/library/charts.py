@@ -140,7 +140,8 @@ class Charts:
             "percentile:N",
             legend=alt.Legend(symbolStrokeColor="gray", symbolType="stroke", symbolSize=400),
         )
-        return self.finish(lines.encode(strokeDash=dashes), "Time to the first token", _empty(rows))
+        lines = lines.encode(strokeDash=dashes)
+        return self.finish(lines, "Time to the first token", _empty(rows))
 
     def hit_rate(
         self,
@@ -172,7 +173,7 @@ class Charts:
             [steps.start, steps.start, steps.end],
         ).df()
         shade = alt.Color("busy:Q", title="% busy").scale(scheme="blues", domain=[0, 100])
-        chart = alt.Chart(rows.assign(end=rows["time"] + steps.length)).mark_rect()
+        chart: alt.Chart = alt.Chart(rows.assign(end=rows["time"] + steps.length)).mark_rect()
         chart = chart.encode(
             steps.x(), alt.X2("end:T"), alt.Y("gpu:O", title="GPU"), shade, tooltip=_tips(rows)
         )
@@ -199,7 +200,7 @@ class Charts:
         scale = alt.Scale(
             type="threshold", domain=[0.5, 1, 3], range=["#cfe3f0", "#7fb1d3", "#f5a24b", "#c8372d"]
         )
-        chart = alt.Chart(rows.assign(end=rows["time"] + timedelta(minutes=step)))
+        chart: alt.Chart = alt.Chart(rows.assign(end=rows["time"] + timedelta(minutes=step)))
         chart = chart.mark_rect(stroke="white").encode(
             steps.x(),
             alt.X2("end:T"),
@@ -228,7 +229,7 @@ class Charts:
     ) -> alt.Chart:
         ends = rows["time"] + steps.length
         drawn = rows.assign(end=ends - steps.length / 8, partial=ends > steps.end)
-        chart = alt.Chart(drawn).mark_bar(orient="vertical")
+        chart: alt.Chart = alt.Chart(drawn).mark_bar(orient="vertical")
         chart = chart.encode(
             steps.x(),
             alt.X2("end:T"),
