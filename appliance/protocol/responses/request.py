@@ -179,7 +179,7 @@ def _metadata(raw: msgspec.Raw | None) -> msgspec.Raw:
     if raw is not None and len(raw) > _LARGEST_METADATA:
         message = f"'metadata' is over {_LARGEST_METADATA} bytes. Send less."
         raise api_error("invalid_value", message, "metadata")
-    if raw is not None and memoryview(raw)[:1] != b"{":
+    if raw is not None and not bytes(raw).startswith(b"{"):
         raise api_error("invalid_value", "'metadata' must be an object.", "metadata")
     return msgspec.Raw(b"{}" if raw is None else msgspec.json.format(bytes(raw), indent=-1))
 
