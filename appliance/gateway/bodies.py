@@ -11,6 +11,8 @@ from appliance.protocol.errors import CLIENT_LEFT, ApiError, Fault, api_error
 
 # The number of connections bounds bodies up to this size.
 _UNCOUNTED_BYTES = 64 * 1024
+# Anything else is taken for no coding: some libraries name their character set here.
+_OTHER_CODINGS = (b"br", b"compress", b"deflate", b"zstd")
 _TENANTS_TO_FILL = 4
 _OVER_SHARE = Fault("large_bodies_limit", "This account has too many large bodies open. Try again.")
 _FULL = Fault("pool_saturated", "The gateway has too many large bodies open. Try again.")
@@ -33,7 +35,7 @@ class BodyRoom:
         if stated.isdigit() and int(stated) > self._largest:
             raise self._too_large()
         encoding = reply.sent_headers.get(b"content-encoding", b"").strip().lower()
-        if encoding not in (b"", b"identity", b"gzip", b"x-gzip"):
+        if encoding in _OTHER_CODINGS:
             raise api_error("invalid_value", "The only Content-Encoding that is taken is gzip.")
         try:
             async with asyncio.timeout(seconds):

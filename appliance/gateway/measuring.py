@@ -18,8 +18,8 @@ class Measures(NamedTuple):
 
 
 def measure(counter: PromptCounter, request: Request, secret: str) -> Measures:
-    prompts = _token_ids(counter, request)
     key = blake2b(secret.encode(), person=b"routing").digest()
+    prompts = _token_ids(counter, request, key)
     return Measures([len(ids) for ids in prompts], prefix_hashes(prompts[0], key))
 
 
@@ -28,7 +28,7 @@ def fingerprint(body: bytes, secret: str) -> bytes:
     return blake2b(body, key=key, digest_size=16).digest()
 
 
-def _token_ids(counter: PromptCounter, request: Request) -> list[Sequence[int]]:
+def _token_ids(counter: PromptCounter, request: Request, group: bytes) -> list[Sequence[int]]:
     passed, field = request.passed, request.prompt_field
     if request.endpoint is not Endpoint.CHAT:
         for prompt in request.prompts:
@@ -43,7 +43,10 @@ def _token_ids(counter: PromptCounter, request: Request) -> list[Sequence[int]]:
             passed.get("chat_template_kwargs"),
             tool_choice=passed.get("tool_choice"),
             reasoning_effort=passed.get("reasoning_effort"),
+            group=group,
         )
     except TemplateRefused as error:
+        if request.move_system_messages_first():
+            return _token_ids(counter, request, group)
         raise api_error("invalid_value", str(error), "messages") from None
     return [ids]

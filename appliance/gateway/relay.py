@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import msgspec
 
@@ -45,8 +46,8 @@ class Relay:
         self._whole: Whole | None = None
         self._last_choices: list[chunks.AnyChoice] = []
         self._reader = chunks.ChunkReader(request.endpoint)
-        # What `_pass_on` leaves to the request's task: a send with its output, and an error.
-        self._in_flight: tuple[Awaitable[None], int] | None = None
+        # What `_pass_on` leaves to the request's task: something to wait for, and an error.
+        self._in_flight: Callable[[], Awaitable[object]] | None = None
         self._raised: Exception | None = None
         # Output tokens that have been handed to the client's connection.
         self.delivered = 0
@@ -94,9 +95,8 @@ class Relay:
         self._raised = None
         while True:
             if self._in_flight is not None:
-                (sending, output), self._in_flight = self._in_flight, None
-                await sending
-                self.sending, self.delivered = False, output
+                wait, self._in_flight = self._in_flight, None
+                await wait()
             if self._raised is not None:
                 raise self._raised
             if reader.done:
@@ -165,9 +165,13 @@ class Relay:
         if frames := self._dialect.frames(choices):
             self.keep_alive_due, self.said_at = False, self.heard_at
             if not is_sent(sending := self._reply.stream(frames)):
-                self.sending, self._in_flight = True, (sending, output)
+                self.sending, self._in_flight = True, partial(self._land, sending, output)
                 return
         self.delivered = output
+
+    async def _land(self, sending: Awaitable[None], output: int) -> None:
+        await sending
+        self.sending, self.delivered = False, output
 
     async def _say(self, frames: bytes) -> None:
         self.sending, self.keep_alive_due, self.said_at = True, False, time.monotonic()

@@ -131,11 +131,17 @@ class Worker:
             await self._refuse(holder, dialect, reply, INTERNAL_ERROR, counted=errand is None)
         else:
             reply.headers += version_headers(order.target) + ignored_header(order.request.dropped)
-            shadow = None
-            if order.shadow and errand is None:
-                shadow = partial(self._start_shadow, order, copy.copy(order.request))
             await self._exchange(
-                Exchange(order, dialect, reply, self._post, started, total_seconds, errand, shadow)
+                Exchange(
+                    order,
+                    dialect,
+                    reply,
+                    self._post,
+                    started,
+                    total_seconds,
+                    errand,
+                    None if errand else self._shadow_of(order),
+                )
             )
         finally:
             self._bodies.release(reply.request_id)
@@ -180,6 +186,10 @@ class Worker:
         )
         await reply.let_proxy_finish(self.settings.gateway.max_body_bytes)
         await dialect.fail(reply, fault)
+
+    def _shadow_of(self, order: Order) -> Callable[[], None] | None:
+        """With a copy of the request, since the original forgets its prompt."""
+        return order.shadow and partial(self._start_shadow, order, copy.copy(order.request))
 
     def _start_shadow(self, order: Order, request: Request) -> None:
         async def shadow(target: Target) -> None:

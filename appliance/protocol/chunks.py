@@ -24,7 +24,7 @@ class ToolCallDelta(Struct, omit_defaults=True, gc=False):
     function: FunctionDelta | None = None
 
 
-class Delta(Struct, omit_defaults=True, gc=False):
+class Delta(Struct, kw_only=True, omit_defaults=True, gc=False):
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None

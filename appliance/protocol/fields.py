@@ -14,6 +14,7 @@ from appliance.protocol.nesting import OWN_DATA, check_inside, reserved_field
 _TOP_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _ANYTHING = msgspec.json.Decoder(float_hook=len)
+_MOST_VALUES = 50_000
 _OPENS_CONTAINER = frozenset(b"[{")
 
 
@@ -81,7 +82,7 @@ class FieldReader:
                 continue
             try:
                 _check_size(name, raw)
-                if memoryview(raw)[0] in _OPENS_CONTAINER:
+                if memoryview(raw)[0] in _OPENS_CONTAINER and _is_worth_a_look(name, raw):
                     check_inside(name, _ANYTHING.decode(raw), self._own_data)
                 if decoder is not None:
                     fields.typed[name] = decoder.decode(raw)
@@ -118,6 +119,14 @@ def _top_level(body: bytes) -> dict[str, msgspec.Raw]:
     if len(raw_fields) > field_policy.MAX_FIELDS:
         raise api_error("invalid_json", f"The body has over {field_policy.MAX_FIELDS} fields.")
     return raw_fields
+
+
+def _is_worth_a_look(name: str, raw: msgspec.Raw) -> bool:
+    """Millions of tiny values would stop a worker for seconds. A reserved name among them is
+    dropped all the same, and what is passed on unread has a size limit of its own."""
+    if len(raw) <= _MOST_VALUES or name in field_policy.MAX_BYTES:
+        return True
+    return sum(map(bytes(raw).count, (b",", b"[", b"{"))) <= _MOST_VALUES
 
 
 def _check_size(name: str, raw: msgspec.Raw) -> None:

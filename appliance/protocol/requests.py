@@ -1,5 +1,6 @@
 """Parses a tenant's body by the field policy, and rebuilds it for an engine."""
 
+import hmac
 from typing import Any
 
 import msgspec
@@ -71,9 +72,21 @@ class Request(msgspec.Struct, kw_only=True):
         messages: list[dict[str, Any]] = self.passed["messages"]
         return [_without_images(message) for message in messages] if self.images else messages
 
+    def move_system_messages_first(self) -> bool:
+        """For a template that takes one, at the start. False when that changes nothing."""
+        messages = self.passed["messages"]
+        if all(message["role"] != "system" for message in messages[1:]):
+            return False
+        parts = [part for m in messages if m["role"] == "system" for part in _parts(m["content"])]
+        others = [message for message in messages if message["role"] != "system"]
+        self.passed = {**self.passed, "messages": [{"role": "system", "content": parts}, *others]}
+        return True
+
     def for_engine(self, *, model: str, max_tokens: int, salt: str, priority: int) -> bytes:
         """Text is always a stream with running usage, whatever the client asked for."""
         body = {**self.passed, "model": model, "cache_salt": salt, "priority": priority}
+        if self.images:
+            body["messages"] = [_with_salted_images(message, salt) for message in body["messages"]]
         if self.endpoint is not Endpoint.EMBED:
             body.update(n=self.n, max_tokens=max_tokens, stream=True, stream_options=_RUNNING_USAGE)
         return msgspec.json.encode(body)
@@ -123,8 +136,24 @@ def _respell(fields: dict[str, Any], dropped: list[str]) -> None:
         message.prefix = None
 
 
+def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _listed(stop: str | list[str]) -> list[str]:
     return [stop] if isinstance(stop, str) else stop
+
+
+def _with_salted_images(message: dict[str, Any], salt: str) -> dict[str, Any]:
+    """vLLM caches an image's features under its hash, for everyone, unless it is given a name."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+
+    def named(part: dict[str, Any]) -> dict[str, Any]:
+        name = hmac.digest(salt.encode(), b"image|" + part["image_url"]["url"].encode(), "sha256")
+        return {**part, "uuid": name.hex()}
+
+    return {**message, "content": [named(p) if p["type"] == "image_url" else p for p in parts]}
 
 
 def _without_images(message: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 from jinja2 import TemplateError
 from tokenizers import CompiledTokenizer, Tokenizer
 
@@ -11,7 +12,14 @@ from appliance.registry.chat_template import ChatTemplate
 from appliance.registry.conversation import Json
 from appliance.registry.model_folder import chat_templates, special_tokens
 from appliance.registry.pooling import lowers_text
+from appliance.registry.recounting import Histories, find_seam
 from appliance.registry.template_bounds import OutOfBounds
+
+_SAMPLE = [{"role": "user", "content": "Hi"}]
+
+
+class _Added(msgspec.Struct):
+    added_tokens: list[Json] = []
 
 
 class TemplateRefused(Invalid):
@@ -19,7 +27,7 @@ class TemplateRefused(Invalid):
 
 
 class PromptCounter:
-    """Nothing in it changes after it is made, so threads can share it."""
+    """Threads can share it."""
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = _load_tokenizer(folder)
@@ -29,6 +37,7 @@ class PromptCounter:
         self._template = templates.get("default")
         self._tool_template = templates.get("tool_use", self._template)
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
+        self._histories = self._find_histories(folder)
 
     def text(self, prompt: str) -> Sequence[int]:
         """As `/v1/completions` and `/v1/embeddings` read it."""
@@ -42,15 +51,21 @@ class PromptCounter:
         *,
         tool_choice: object = None,
         reasoning_effort: str | None = None,
+        group: bytes | None = None,
     ) -> Sequence[int]:
-        """As `/v1/chat/completions` reads it: vLLM shows the tools whatever `tool_choice` is."""
+        """As `/v1/chat/completions` reads it: vLLM shows the tools whatever `tool_choice` is.
+
+        A history that was counted for the same `group` is not counted again.
+        """
         template = self._tool_template if tools else self._template
         if template is None:
             raise TemplateRefused("This model has no chat template. Use /v1/completions.")
         variables = self._variables(template_kwargs or {}, reasoning_effort)
         try:
             prompt = template.render(messages, tools, variables)
-            return self._tokenizer.encode(prompt, add_special_tokens=False).ids
+            if group is not None and self._histories is not None:
+                return self._histories.encode(prompt, group)
+            return self._encode(prompt)
         except Exception as error:
             # A template is the publisher's code: it can fail in any way, and quote the request.
             complaint = error.message if isinstance(error, TemplateError) else None
@@ -67,6 +82,20 @@ class PromptCounter:
                 raise
             except Exception:
                 continue
+
+    def _encode(self, prompt: str) -> Sequence[int]:
+        return self._tokenizer.encode(prompt, add_special_tokens=False).ids
+
+    def _find_histories(self, folder: Path) -> Histories | None:
+        if self._template is None:
+            return None
+        try:
+            sample = self._template.render(_SAMPLE, None, self._special_tokens)
+        except Exception:
+            return None
+        added = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_Added)
+        seam = find_seam(added.added_tokens, sample, self._encode)
+        return Histories(seam, self._encode) if seam else None
 
     def _variables(self, chosen: Json, reasoning_effort: str | None) -> Json:
         if reasoning_effort is not None:

@@ -44,3 +44,8 @@ def test_gzip_is_bounded_after_inflation_and_must_be_whole(room):
     assert read(room, gzip.compress(bytes(MIB + 1)), 2, GZIP) == "body_too_large"
     for broken in (b"", b"{}", gzip.compress(b"{}")[:-1], gzip.compress(b"{}") + b"x"):
         assert read(room, broken, 3, GZIP) == "invalid_json"
+
+
+def test_a_character_set_given_as_a_coding_is_no_coding(room):
+    assert len(read(room, b"{}", headers={b"content-encoding": b"UTF-8"})) == 36
+    assert read(room, b"{}", headers={b"content-encoding": b"br"}) == "invalid_value"

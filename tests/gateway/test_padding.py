@@ -1,8 +1,20 @@
+import asyncio
 import json
+from types import SimpleNamespace
 
 import anthropic
 import pytest
 
+from appliance.gateway.access import Holder
+from appliance.gateway.catalog import CANARIES
+from appliance.gateway.dialects.base import Intake
+from appliance.gateway.dialects.openai import OpenAiDialect
+from appliance.gateway.padded_relay import PaddedRelay
+from appliance.gateway.reply import Reply
+from appliance.host.settings import PaddingSettings
+from appliance.protocol.errors import ENGINE_FAILED
+from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.fields import FieldRules
 from tests.support.watching import only_record
 
 SIZE = 512
@@ -82,3 +94,38 @@ def test_unmodified_libraries_read_it(box):
     chunks = client.chat.completions.create(**forced, stream=True)
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
     assert isinstance(json.loads("".join(call.function.arguments or "" for call in calls)), dict)
+
+
+def test_a_client_that_stalls_stalls_the_engines_socket_and_loses_nothing():
+    async def run():
+        sent, gate, tokens = [], asyncio.Event(), 2000
+
+        async def send(message):
+            await gate.wait()
+            sent.append(message.get("body", b""))
+
+        body = {"model": "m", "prompt": "a", "stream": True, "logprobs": 1}
+        dialect, holder = OpenAiDialect(Endpoint.TEXT), Holder(*reversed(CANARIES[0]))
+        request = await dialect.read(Intake(holder, json.dumps(body).encode(), FieldRules()))
+        target = SimpleNamespace(public_name="m", rollout_id=None)
+        order = SimpleNamespace(request=request, target=target, prompt_tokens=1)
+        pace = PaddingSettings(frame_bytes=16_384, cadence_ms=10)
+        relay = PaddedRelay(order, dialect, Reply({}, None, send), lambda: None, pace)
+        choice = {"index": 0, "text": "x", "logprobs": {"tokens": ["x"]}}
+        last = {**choice, "finish_reason": "stop"}
+        unread = [b"data: %b\n\n" % json.dumps({"choices": [c]}).encode() for c in (choice, last)]
+        unread = [*[unread[0]] * (tokens - 1), unread[1], b"data: [DONE]\n\n"]
+        engine = SimpleNamespace(status=200, take=lambda: unread.pop(0))
+        carrying = asyncio.create_task(relay.carry(engine))
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert len(unread) > tokens / 2
+        carrying.cancel()
+        await asyncio.wait([carrying])
+        gate.set()
+        await relay.fail(ENGINE_FAILED)
+        *events, error = (json.loads(e[6:]) for e in b"".join(sent).split(b"\n\n")[:-1])
+        assert "error" in error
+        assert len(events) == tokens + 1 - len(unread)
+
+    asyncio.run(run())

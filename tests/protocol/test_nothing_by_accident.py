@@ -1,6 +1,7 @@
 """What a body cannot smuggle to an engine, and where it is too large."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -177,3 +178,21 @@ def test_what_the_spec_allows_is_put_in_words_that_vllm_takes():
             "json_schema": {"name": "s", "schema": {"type": "object"}},
         },
     }
+
+
+def test_an_image_is_cached_under_a_name_of_its_group():
+    def name(salt, url=PIXEL):
+        sent = parse(image(url)).for_engine(model="m", max_tokens=1, salt=salt, priority=1)
+        return json.loads(sent)["messages"][0]["content"][0]["uuid"]
+
+    assert name("a") == name("a")
+    assert len({name("a"), name("b"), name("a", PIXEL + "AAAA")}) == 3
+
+
+def test_a_field_of_countless_values_is_not_unpacked():
+    body = json.dumps(CHAT | {"metadata": [[]] * 200_000}).encode()
+    tracemalloc.start()
+    parse(body)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * len(body)

@@ -99,6 +99,7 @@ def test_folding_keeps_choices_calls_reasoning_and_logprobs_apart():
         "content": None,
         "refusal": None,
         "reasoning": "Hm",
+        "reasoning_content": "Hm",
         "tool_calls": [
             {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
         ],

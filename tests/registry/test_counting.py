@@ -7,6 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from appliance.errors import Invalid
+from appliance.gateway.measuring import measure
+from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.requests import parse_request
 from appliance.registry.chat_template import ChatTemplate
 from appliance.registry.counting import PromptCounter, TemplateRefused
 from tests.support.small_models import CONTENT_FORMATS, END, START, decoded, write_model
@@ -130,3 +133,15 @@ def test_a_damaged_file_is_reported_in_one_line(tmp_path, name):
     (write_model(tmp_path) / name).write_text("{% if")
     with pytest.raises(Invalid, match=r"^Cannot (load|read) [^\n]*$"):
         PromptCounter(tmp_path)
+
+
+def test_late_system_messages_move_first_only_for_a_template_that_refuses_them(tmp_path):
+    strict = """{% for m in messages %}{% if m.role == 'system' and not loop.first %}
+        {{- raise_exception('System first') }}{% endif %}{{ m.content }}|{% endfor %}"""
+    roles = {"a": "system", "b": "user", "c": "system"}
+    messages = [{"role": role, "content": text} for text, role in roles.items()]
+    body = json.dumps({"model": "m", "messages": messages}).encode()
+    for template, wanted in ((strict, ["system", "user"]), ("{{ messages }}", [*roles.values()])):
+        request = parse_request(Endpoint.CHAT, body)
+        measure(PromptCounter(write_model(tmp_path, template)), request, "secret")
+        assert [message["role"] for message in request.passed["messages"]] == wanted
