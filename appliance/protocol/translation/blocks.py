@@ -79,7 +79,9 @@ class BlockWriter(ABC):
             ToolCallDelta(index, call["id"], function=FunctionDelta(**call["function"]))
             for index, call in enumerate(message.get("tool_calls", ()))
         ]
-        delta = Delta(None, message["content"], message.get("reasoning"), tool_calls=calls)
+        delta = Delta(
+            content=message["content"], reasoning=message.get("reasoning"), tool_calls=calls
+        )
         self._add(ChatChoice(0, delta, choice["logprobs"], choice["finish_reason"]))
 
     def _take_events(self) -> bytes:
