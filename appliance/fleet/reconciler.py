@@ -101,7 +101,8 @@ class Reconciler:
             self._early_until, self._clearing = now + _EARLY_SECONDS, {}
         if order == "on":
             idle = await wind_down(self._around, self._engines.values(), self._pools)
-            return await self._report(now, idle, {})
+            await self._report(now, idle, {})
+            return
         view = self._view(now)
         plan = self._planner.plan(now, view)
         for decision in plan.decisions:

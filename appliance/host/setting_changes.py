@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from appliance.billing.currency import check_currency
+from appliance.errors import Conflict
 from appliance.host.certificates import check_certificate
 from appliance.host.home import Home
 from appliance.host.locks import is_held
@@ -47,7 +48,12 @@ def flattened(section: msgspec.Struct, prefix: str = "") -> dict[str, Any]:
 def in_force(home: Home) -> Settings | None:
     """None while the box is stopped."""
     if is_held(home.lock("up")) and (home.run / "settings.json").exists():
-        return running_settings(home)
+        try:
+            return running_settings(home)
+        except msgspec.ValidationError as error:
+            raise Conflict(
+                "The running box is of another release. Use its `tokenbooth`, or start `up` again."
+            ) from error
     return good_settings(home) if any_desk_lives(home) else None
 
 

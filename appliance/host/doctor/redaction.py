@@ -1,4 +1,4 @@
-"""Keeps secrets out of the support bundle: those that the box knows, and whatever looks like one."""
+"""Keeps secrets out of the support bundle: those the box knows, and any that look like one."""
 
 import contextlib
 import re
