@@ -93,7 +93,7 @@ def replace_each_killed_unit():
     for unit, number in ((units(GATEWAYS)[0], "KILL"), (CONTROLLER, "KILL"), (CONTROLLER, "TERM")):
         before, running = pid_of(unit), engines()
         run("systemctl", "kill", "--kill-whom=main", f"--signal={number}", unit)
-        wait_for(lambda: unit in units(unit) and pid_of(unit) != before, unit, PATIENCE)  # noqa: B023
+        wait_for(lambda: pid_of(unit) not in (0, before) and units(unit), unit, PATIENCE)  # noqa: B023
         server.wait_until_it_answers(key())
         assert engines() == running
     (victim, address), *_ = chat_engines()

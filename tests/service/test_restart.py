@@ -39,13 +39,14 @@ def wait_until_gone(box, pid):
 
 def test_200_live_streams_lose_nothing(box):
     tenant, before = box.tenant(), box.cli("status")
-    box.inject(tokens_per_second=5)
+    box.inject(tokens_per_second=5, pause_after_tokens=5)
     with LiveStreams(box.url, tenant.key, 200, tokens=10) as load:
         done = box.cli("restart")
+        box.inject(pause_after_tokens=None)
         wait_until_gone(box, before["gateway"]["pid"])
     after = box.cli("status")
     assert set(load.outcomes) == {"whole"}
-    assert done["finishing"] > 0
+    assert done["finishing"] == 200
     assert after["gateway"]["pid"] == done["gateway_pid"] != before["gateway"]["pid"]
     assert after["controller"]["pid"] not in (None, before["controller"]["pid"])
     assert [e["pid"] for e in after["engines"]] == [e["pid"] for e in before["engines"]]
