@@ -89,7 +89,7 @@ def _permissions(patient: Patient) -> Iterator[Verdict]:
             check_master_secret(home.master_secret)
         except Invalid as error:
             troubles.append(failed_with(error))
-    yield from troubles or [ok("The home, the store, the secret and the token are private.")]
+    yield from troubles or [ok("Nothing private in the home is open to other users.")]
     if (files := CertificateFiles.of(home, patient.settings.network)) and _mode(files.key) & 0o007:
         yield _opened(files.key, "o=")
 
@@ -171,7 +171,7 @@ def _box(patient: Patient) -> Iterator[Verdict]:
     start = f"`sudo systemctl start {TARGET}`" if patient.is_service else "`tokenbooth up`"
     parts = {"gateway": patient.desk, "controller": controller_pid(home)}
     down = [name for name, running in parts.items() if not running]
-    seen = patient.ask(lambda store: maintenance.view(store, home), None)
+    seen = patient.ask(lambda store: maintenance.view(store, home))
     if seen and seen.state != "off":
         yield warning("It is in maintenance.", "To serve again, run `tokenbooth maintenance off`.")
     if len(down) == len(parts):

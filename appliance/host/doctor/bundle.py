@@ -68,7 +68,7 @@ def _parts(patient: Patient, findings: Sequence[Finding]) -> dict[str, Callable[
     home = patient.home
 
     def of_store(query: Callable[[Store], object]) -> Callable[[], object]:
-        return lambda: patient.ask(query, None)
+        return partial(patient.ask, query)
 
     def status(store: Store) -> object:
         # The names of unknown fields are tenants' text.

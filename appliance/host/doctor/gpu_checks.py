@@ -48,7 +48,7 @@ def survey(patient: Patient) -> Survey:
     source, engines, seconds = open_source(patient.home), {}, GpuSettings().stale_seconds
     # A broken store or settings file must not hide the GPUs.
     with contextlib.suppress(Unavailable, OSError):
-        engines = {uuid: row.pid for row in patient.ask(live_engines, []) for uuid in row.gpus}
+        engines = {uuid: row.pid for row in patient.ask(live_engines) or () for uuid in row.gpus}
     with contextlib.suppress(Unavailable, OSError):
         seconds = patient.settings.gpus.stale_seconds
 
@@ -136,7 +136,7 @@ def _gpus(patient: Patient, seen: Survey) -> Iterator[Verdict]:
     kinds = [gpu.name for gpu in seen.gpus]
     listed = ", ".join(f"{kinds.count(kind)} × {kind}" for kind in dict.fromkeys(kinds))
     yield from troubles or [ok(f"{'Simulated: ' if seen.simulated else ''}{listed}.")]
-    records = patient.ask(load_records, {})
+    records = patient.ask(load_records) or {}
     for gpu in seen.gpus:
         if gpu.uuid in records and records[gpu.uuid].is_held:
             yield warning(

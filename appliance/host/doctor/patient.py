@@ -32,15 +32,16 @@ class Patient:
     @cached_property
     def desk(self) -> DeskReport | None:
         """The newest, if the gateway runs."""
-        return next(reversed(self.ask(lambda store: live_desks(store, self.home), [])), None)
+        return next(reversed(self.ask(lambda store: live_desks(store, self.home)) or []), None)
 
     @cached_property
     def pools(self) -> list[Pool]:
-        return self.ask(enabled_pools, [])
+        return self.ask(enabled_pools) or []
 
-    def ask(self, query: Callable[[Store], Answer], before_first_start: Answer) -> Answer:
+    def ask(self, query: Callable[[Store], Answer]) -> Answer | None:
+        """None before the first start."""
         if not self.home.store.exists():
-            return before_first_start
+            return None
         try:
             with Store(self.home.store) as store:
                 return query(store)

@@ -64,10 +64,8 @@ class Redactor:
         with contextlib.suppress(TokenboothError, OSError):
             known += [t for texts in _private_settings(patient.settings).values() for t in texts]
         with contextlib.suppress(TokenboothError, OSError):
-            hooks = patient.ask(
-                lambda s: s.execute("SELECT url, secret FROM webhooks").fetchall(), []
-            )
-            known += [text for hook in hooks for text in hook]
+            hooks = patient.ask(lambda s: s.execute("SELECT url, secret FROM webhooks").fetchall())
+            known += [text for hook in hooks or () for text in hook]
         pieces = {piece for text in known for piece in _with_its_parts(text)}
         self._known = sorted((p for p in pieces if len(p) >= _SHORTEST_SECRET), key=len)[::-1]
 

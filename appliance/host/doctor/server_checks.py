@@ -138,7 +138,7 @@ def _clock(patient: Patient) -> Iterator[Verdict]:
     else:
         yield warning("It is not synchronised. Prices, budgets and keys' expiry go by it.", fix)
     newest = patient.ask(
-        lambda store: store.value("SELECT at FROM events ORDER BY id DESC LIMIT 1"), 0
+        lambda store: store.value("SELECT at FROM events ORDER BY id DESC LIMIT 1")
     )
     if (behind := (newest or 0) - clock.now()) > clock.MINUTE:
         yield failed(f"It is {behind // clock.MINUTE:,} min behind the box's last event.", fix)
