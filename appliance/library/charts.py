@@ -200,8 +200,8 @@ class Charts:
         scale = alt.Scale(
             type="threshold", domain=[0.5, 1, 3], range=["#cfe3f0", "#7fb1d3", "#f5a24b", "#c8372d"]
         )
-        chart: alt.Chart = alt.Chart(rows.assign(end=rows["time"] + timedelta(minutes=step)))
-        chart = chart.mark_rect(stroke="white").encode(
+        cells = alt.Chart(rows.assign(end=rows["time"] + timedelta(minutes=step)))
+        chart: alt.Chart = cells.mark_rect(stroke="white").encode(
             steps.x(),
             alt.X2("end:T"),
             alt.Y("objective:N", title=None),
@@ -251,10 +251,11 @@ def _lines(rows: pandas.DataFrame, steps: _Steps, y: alt.Y, by: Group) -> alt.Ch
 
 
 def _tips(rows: pandas.DataFrame) -> list[alt.Tooltip]:
-    formats = {"M": "%Y-%m-%d %H:%M", "f": ",.2f"}
+    kinds = {"M": ("T", "%Y-%m-%d %H:%M"), "f": ("Q", ",.2f")}
+    styles = {name: kinds.get(dtype.kind, ("N", "")) for name, dtype in rows.dtypes.items()}
     return [
-        alt.Tooltip(str(name), format=formats.get(kind.kind, alt.Undefined))
-        for name, kind in rows.dtypes.items()
+        alt.Tooltip(f"{name}:{kind}", format=style or alt.Undefined)
+        for name, (kind, style) in styles.items()
     ]
 
 
