@@ -9,6 +9,7 @@ from appliance.fleet.pool_changes import change_pool
 from appliance.fleet.pool_orders import PoolChange
 from appliance.fleet.pool_rows import enabled_pools
 from appliance.observe import runbooks
+from appliance.observe.explain.traffic import stretch
 from tests.support.slo_rig import FAILED, MODEL, SLOW, SloRig
 
 
@@ -78,6 +79,27 @@ def test_a_noisy_tenant_is_named_and_not_a_fault_on_an_unused_gpu(rig):
 def test_a_tenant_that_crowds_the_others_out_of_a_full_pool_is_named(rig):
     until_it_pages(rig, lambda: [rig.serve(n, t, **SLOW) for t, n in enumerate((5, 1, 1, 11))])
     assert rig.explain().causes[0].text.startswith("Tenant t3")
+
+
+def test_a_tenant_that_far_outgrows_the_others_is_named_though_they_grew_too(rig):
+    until_it_pages(rig, lambda: (calm(rig, **SLOW), calm(rig, **SLOW), rig.serve(80, 2, **SLOW)))
+    assert rig.explain().causes[0].text.startswith("Tenant t2")
+
+
+def test_what_was_shed_earlier_in_the_minute_is_not_counted_against_a_tenant(rig):
+    def wait(seconds):
+        rig.run(seconds // 2, lambda: calm(rig), 2, alerts=False)
+
+    wait(60 - rig.now // SECOND % 60 + 4)
+    rig.refuse(500, tenant=1)
+    wait(30)
+    since = rig.now
+    rig.refuse(100, tenant=2)
+    wait(10)
+    [pool] = enabled_pools(rig.store)
+    asked = stretch(rig.store, pool.id, (since, rig.now), rig.now).tenants
+    assert asked["t1"] == asked["t3"]
+    assert asked["t2"].requests == pytest.approx(asked["t3"].requests + 10)
 
 
 def test_an_old_fault_on_a_gpu_that_serves_on_is_not_blamed(rig):

@@ -20,6 +20,8 @@ _RISE = 1.5
 _MOST_OF_IT = 0.7
 # Its own rise must be this much of all the earlier load.
 _LARGE_PART = 0.3
+# The others rose with it, unless it grew this many times as much as they did.
+_OUTPACES = 4
 _TENANTS_SHOWN = 3
 
 
@@ -209,7 +211,8 @@ def _load(evidence: Evidence) -> _Answer:
     weight = 0.8 if overloaded and overloaded >= tally.failed else 0.25
     top, (new, old) = risers[0], own[risers[0]]
     part = rises[top] / sum(rises.values())
-    others_rose = then > old and now - new >= _RISE * (then - old) and part < 0.9
+    in_step = max(_RISE, new / old / _OUTPACES if old else 0)
+    others_rose = then > old and now - new >= in_step * (then - old) and part < 0.9
     # A full pool serves no more than before, so one tenant's rise may show only as its share.
     has_surged = new >= _RISE * old and new - old >= _LARGE_PART * then
     if part >= _MOST_OF_IT and has_surged and not others_rose:

@@ -22,6 +22,9 @@ _TENANTS = f"""
 _SHED = f"""
     SELECT tenant_id, total(count) FROM refusals WHERE minute_at >= ? AND minute_at < ?
     AND pool_id = ? AND code IN {SHED_CODES} GROUP BY tenant_id"""
+_SAMPLED = f"""
+    SELECT tenant_id, avg(at BETWEEN ? AND ?) FROM recent_refusals WHERE at >= ? AND at < ?
+    AND pool_id = ? AND code IN {SHED_CODES} GROUP BY tenant_id"""
 _OPEN = f"""
     SELECT tenant_id, count(*) FROM open_requests WHERE admitted_at BETWEEN ? AND ?
     AND pool_id = ? AND {IS_LIVE_TRAFFIC} GROUP BY tenant_id"""
@@ -61,8 +64,7 @@ def stretch(store: Store, pool_id: int, span: Span, now: Micros) -> Stretch:
             times = [total + more for total, more in zip(times, sums, strict=True)]
     for tenant, waiting in store.execute(_OPEN, [since, until, pool_id]):
         asked[tenant][0] += waiting
-    # Refusals are kept by the minute, so the stretch's own number is shared out as they are.
-    shed = dict(store.execute(_SHED, [tallies.floor(since, MINUTE), until, pool_id]))
+    shed = _shed_by_tenant(store, pool_id, span)
     unrecorded = min(tally.shed, all_shed := sum(shed.values()))
     for tenant, count in shed.items():
         asked[tenant][0] += unrecorded * count / all_shed
@@ -81,6 +83,18 @@ def stretch(store: Store, pool_id: int, span: Span, now: Micros) -> Stretch:
             if requests
         },
     )
+
+
+def _shed_by_tenant(store: Store, pool_id: int, span: Span) -> dict[int, float]:
+    """Refusals are counted by the minute. Their samples say how many fell in the span itself, so
+    that a flood which ended earlier in its first minute is not taken for part of it."""
+    minutes = tallies.floor(span[0], MINUTE), tallies.floor(span[1] - 1, MINUTE) + MINUTE
+    within = dict(store.execute(_SAMPLED, [*span, *minutes, pool_id]))
+    return {
+        tenant: count * part
+        for tenant, count in store.execute(_SHED, [*minutes, pool_id])
+        if (part := within.get(tenant, 1))
+    }
 
 
 def _sample(seqs: range) -> list[range]:
