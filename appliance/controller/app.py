@@ -29,7 +29,6 @@ from appliance.controller import (
     price_routes,
     rollout_routes,
     screen_routes,
-    service_routes,
     slo_routes,
     tenant_routes,
     usage_routes,
@@ -62,7 +61,6 @@ ROUTES = [
     *slo_routes.ROUTES,
     *alert_routes.ROUTES,
     *screen_routes.ROUTES,
-    *service_routes.ROUTES,
     *maintenance_routes.ROUTES,
 ]
 
