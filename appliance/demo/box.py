@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -26,11 +26,12 @@ from appliance.demo import story
 from appliance.demo.furnishing import furnish
 from appliance.errors import Conflict, Unavailable
 from appliance.host.home import Home
-from appliance.host.locks import Lock
+from appliance.host.locks import Lock, is_held
 from appliance.host.private_files import write_private
 from appliance.host.settings import load_settings
 
 _PR_SET_PDEATHSIG = 1
+_TEMPORARY = "tokenbooth-demo-"
 _START_SECONDS = 600
 _STOP_SECONDS = 90
 # The invented tenants' keys. It also marks the home as a demo's.
@@ -55,13 +56,17 @@ class DemoBox:
         before_start: Callable[[Home], None] = lambda _: None,
     ) -> None:
         with ExitStack() as undo:
+            is_temporary = home is None
             if home is None:
-                home = tempfile.mkdtemp(prefix="tokenbooth-demo-")
+                remove_abandoned_homes()
+                home = tempfile.mkdtemp(prefix=_TEMPORARY)
                 undo.callback(shutil.rmtree, home, ignore_errors=True)
             self.home = Home.find(home)
             progress(f"Generating {story.DAYS} days of history")
             # By the tenant's name.
             self.keys = _prepare(self.home, settings, seed)
+            if is_temporary:
+                undo.enter_context(Lock.wait(self.home.lock("temporary")))
             before_start(self.home)
             port = port or free_port()
             # Of the gateway, without `/v1`.
@@ -85,6 +90,16 @@ class DemoBox:
 
     def stop(self) -> None:
         self._finalizer()
+
+
+def remove_abandoned_homes() -> None:
+    """Jupyter kills a kernel that is slow to exit, before it has deleted its demo's home."""
+    for root in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY}*"):
+        home = Home(root)
+        with suppress(OSError):
+            is_ours = root.lstat().st_uid == os.geteuid() and home.lock("temporary").exists()
+            if is_ours and not any(is_held(home.lock(name)) for name in ("temporary", "up")):
+                shutil.rmtree(root)
 
 
 def _prepare(home: Home, settings: str, seed: int) -> dict[str, str]:

@@ -12,8 +12,11 @@ from IPython.core.interactiveshell import InteractiveShell
 import appliance
 from appliance.clock import DAY
 from appliance.demo import story
+from appliance.demo.box import remove_abandoned_homes
 from appliance.demo.traffic import Deployment, generate
 from appliance.errors import Conflict, Invalid, NotFound, Unavailable
+from appliance.host.home import Home
+from appliance.host.locks import Lock
 from appliance.library import display, extra, workspace
 from appliance.tenants.audit import Act
 from appliance.tenants.keys import KeyTerms, add_key
@@ -42,6 +45,17 @@ def test_a_demo_with_bad_settings_can_be_tried_again(tmp_path):
     with pytest.raises(Invalid, match="gatewya"):
         appliance.demo(tmp_path / "demo", settings="[gatewya]\nport = 1\n")
     assert not any(tmp_path.glob("demo/*"))
+
+
+def test_only_abandoned_temporary_homes_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    homes = [Home(tmp_path / f"tokenbooth-demo-{name}") for name in ("left", "live", "named")]
+    for home in homes:
+        home.prepare()
+    Lock.wait(homes[0].lock("temporary")).release()
+    with Lock.wait(homes[1].lock("temporary")):
+        remove_abandoned_homes()
+    assert [home.root.exists() for home in homes] == [False, True, True]
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
