@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -44,6 +45,8 @@ _LOCK_WAIT_SECONDS = 1.0
 _LAST_COMMIT_SECONDS = 10.0
 # For requests that old workers had just begun, before the next desk admits.
 _HANDOVER_SECONDS = 0.25
+# Messages wait this long for others, once the last `_THICK` have come closer together than that.
+_GATHER_SECONDS, _THICK = 0.001, 16
 _WATCHDOG_SECONDS = 5.0
 _decode = msgspec.msgpack.Decoder(list[ToDesk]).decode
 
@@ -58,6 +61,7 @@ class _Server:
         self._standing_by, self._called = True, False
         self._loop = asyncio.get_running_loop()
         self._links: dict[int, Link[ToDesk]] = {}
+        self._posted_at: deque[float] = deque(maxlen=_THICK)
         self._numbers = itertools.count(1)
         self._inbox: list[tuple[int, ToDesk | Joined | Left]] = []
 
@@ -138,8 +142,16 @@ class _Server:
     def _post(self, worker: int, batch: Sequence[ToDesk | Joined | Left]) -> None:
         if worker in self._links:
             if not self._inbox:
-                self._loop.call_soon(self._step)
+                self._loop.call_later(_GATHER_SECONDS if self._is_busy() else 0, self._step)
             self._inbox += [(worker, message) for message in batch]
+            self._posted_at += [time.monotonic()] * len(batch)
+
+    def _is_busy(self) -> bool:
+        """A commit costs as much as three requests, so when they come thick they share one."""
+        return (
+            len(self._posted_at) == _THICK
+            and time.monotonic() - self._posted_at[0] < _THICK * _GATHER_SECONDS
+        )
 
     def _step(self) -> None:
         inbox, self._inbox = self._inbox, []
