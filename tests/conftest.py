@@ -23,6 +23,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_modifyitems(items):
     """Tests that share a box run in one process: all of real vLLM's, and otherwise a file's."""
     for item in items:
+        if item.get_closest_marker("xdist_group"):
+            continue
         group = "vllm" if item.get_closest_marker("vllm") else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 

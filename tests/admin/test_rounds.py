@@ -17,5 +17,5 @@ def test_a_failed_round_is_tried_again_and_only_a_surprise_is_logged(home, store
         raise failures.pop(0)
 
     with pytest.raises(Enough):
-        asyncio.run(run_rounds(home, "books", work, pause_seconds=0))
+        asyncio.run(run_rounds(home, "books", work, pause_seconds=0.01))
     assert caplog.messages == ["A round of the books failed, and will be tried again."]

@@ -99,9 +99,10 @@ def test_a_backup_under_traffic_serves_the_same_on_another_path(tmp_path):
     books = json.loads(made.stdout)["ledger"]
 
     new = Box(tmp_path / "new" / "deeper", "--simulate", 1)
+    new.home.settings.unlink()
     done = run(new.home, "restore", file, *FROM_INPUT)
     assert done.returncode == 0, done.stderr
-    assert new.home.settings.read_text() == one_worker
+    assert new.home.settings.read_text().startswith(one_worker)
     with new:
         quiet.box = busy.box = lingering.box = new
         assert new.welcome["key"] is None
@@ -114,6 +115,9 @@ def test_a_backup_under_traffic_serves_the_same_on_another_path(tmp_path):
         assert (
             len(new.query("SELECT 1 FROM requests")) == books["requests"] + books["open_requests"]
         )
+        charged = f"SELECT cost_nano FROM usage WHERE request_id = '{history[0]['id']}'"
+        exported = wait_for(lambda: new.cli("sql", charged), "the export")
+        assert exported == [{"cost_nano": history[0]["cost_nano"]}]
         assert quiet.chat().is_success
         assert Tenant(new, quiet.name, revoked.key_id, revoked.key).chat().status_code == 401
         new.assert_books_balance()

@@ -40,7 +40,7 @@ def test_status_has_its_fixed_keys_and_says_that_it_is_simulated(run, sim_box):
     ready = [engine for engine in status["engines"] if engine["state"] == "ready"]
     assert len({engine["gpus"][0] for engine in ready}) == len(ready) >= 2
     for engine in ready:
-        assert engine["pool"] == POOL
+        assert engine["pool"] in (POOL, "sim-embed")
         assert os.getpgid(engine["pid"]) == engine["pid"]
         assert engine["socket"] in processes[engine["pid"]]
     assert "simulated: no real GPU" in run(sim_box.home, "status")

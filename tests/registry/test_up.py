@@ -79,7 +79,7 @@ def test_a_new_revision_that_cannot_be_fetched_does_not_keep_the_old_one_down(hu
 @pytest.mark.parametrize("names", [(), ("sim-chat",)])
 def test_a_restart_keeps_a_promotion_and_the_pools_of_every_version(stopped, names):
     box = stopped()
-    box.up(simulate=4)
+    box.up("sim-chat", simulate=4)
     promoted, closed = challenger(box), challenger(box, "v3")
     with box.store() as store:
         versions.make_champion(store, ACT, promoted)
@@ -93,7 +93,7 @@ def test_a_restart_keeps_a_promotion_and_the_pools_of_every_version(stopped, nam
 
 def test_reservations_follow_the_champion_and_a_rollout_bars_retirement(stopped):
     box = stopped()
-    box.up(simulate=4)
+    box.up("sim-chat", simulate=4)
     second = challenger(box)
     with box.store() as store:
         tenant = add_tenant(store, ACT, NewTenant(name="acme"))
