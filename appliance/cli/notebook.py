@@ -42,5 +42,8 @@ def notebook(
         # The stock kernel is whichever `python` comes first.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         environment = os.environ | {"TOKENBOOTH_HOME": str(call.home.root), "PATH": path}
+        context = click.get_current_context()
+        if context.params["home"] or context.meta.get("home"):
+            environment.pop("TOKENBOOTH_URL", None)
         command = lab_command(Path(copied.folder), port, browser=not no_browser)
         os.execve(sys.executable, command, environment)

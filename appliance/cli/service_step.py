@@ -22,10 +22,10 @@ from appliance.host.service.upgrading import activate
 
 def _do(step: str, arguments: list[str], progress: ProgressLine) -> object:
     layout = Layout()
+    borrow_the_service_s_home(layout)
     if step == "activate":
         return activate(layout, Path(sys.prefix), progress)
     simulate, *models = arguments
-    borrow_the_service_s_home(layout)
     with as_service_user():
         prepare_home(layout.home, models, int(simulate) or None, progress, progress.say)
     return None

@@ -35,7 +35,6 @@ _TEMPORARY = "tokenbooth-demo-"
 _START_SECONDS = 600
 _STOP_SECONDS = 90
 # The invented tenants' keys. It also marks the home as a demo's.
-_KEYS_FILE = "demo-keys.json"
 
 
 class DemoBox:
@@ -103,9 +102,10 @@ def remove_abandoned_homes() -> None:
 
 
 def _prepare(home: Home, settings: str, seed: int) -> dict[str, str]:
-    keys_file = home.root / _KEYS_FILE
+    keys_file = home.demo_keys
     is_new = not keys_file.exists()
-    if is_new and home.root.is_dir() and any(home.root.iterdir()):
+    existed = home.root.is_dir()
+    if is_new and existed and any(home.root.iterdir()):
         raise Conflict(
             f"{home.root} is not empty, and a demo would put invented records in it. "
             "Name a new folder, or none for a temporary one."
@@ -121,7 +121,8 @@ def _prepare(home: Home, settings: str, seed: int) -> dict[str, str]:
                 write_private(keys_file, json.dumps(furnish(home, seed, clock.now())).encode())
         except BaseException:
             if is_new:
-                shutil.rmtree(home.root, ignore_errors=True)
+                for made in [*home.root.iterdir()] if existed else [home.root]:
+                    shutil.rmtree(made) if made.is_dir() else made.unlink()
             raise
     keys: dict[str, str] = json.loads(keys_file.read_bytes())
     return keys

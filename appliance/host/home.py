@@ -57,6 +57,11 @@ class Home:
         return self.root / "files"
 
     @property
+    def demo_keys(self) -> Path:
+        """Only in the home of a demo, whose books are invented."""
+        return self.root / "demo-keys.json"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -44,7 +44,9 @@ class Installer:
         self._began = time.monotonic()
 
     def __enter__(self) -> Self:
-        self._log.write_bytes(b"")
+        # Made anew, so that a link in its place is not written through.
+        self._log.unlink(missing_ok=True)
+        self._log.touch(exist_ok=False)
         self._scratch.mkdir(exist_ok=True)
         return self
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from appliance import clock
 from appliance.billing.currency import fix_currency
-from appliance.errors import Unavailable
+from appliance.errors import Conflict, Unavailable
 from appliance.fleet.gpus import Gpu, discover_gpus
 from appliance.host.cache_work import Progress
 from appliance.host.home import Home
@@ -46,6 +46,8 @@ def prepare_box(
     say: Callable[[str], None] | None = None,
 ) -> Prepared:
     """Call it while holding the home's `up` lock. `say` gets lines that are to stay in view."""
+    if not simulate and home.demo_keys.exists():
+        raise Conflict(f"{home.root} holds a demo's invented books. Choose another with --home.")
     with Lock.wait(home.lock("store")):
         _prepare_store(home, settings)
     set_simulated_gpus(home, simulate)

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from appliance import clock
 from appliance.batches.file_keys import forget_wrappings, rewrap
+from appliance.client.controller_process import LOCK_NAME
 from appliance.errors import Conflict, Invalid, NotFound
 from appliance.host.home import Home
 from appliance.host.locks import Lock, is_held
@@ -67,7 +68,7 @@ def _record(store: Store, count: int) -> None:
 def _no_gateway(home: Home) -> Iterator[None]:
     home.prepare()
     with ExitStack() as held:
-        for name in ("up", "admission"):
+        for name in ("up", "admission", LOCK_NAME):
             if (lock := Lock.take(home.lock(name))) is None:
                 raise _serving(home)
             held.enter_context(lock)
@@ -84,6 +85,6 @@ def _refuse_a_gateway(home: Home) -> None:
 
 def _serving(home: Home) -> Conflict:
     return Conflict(
-        f"A gateway is running in {home.root}, and would go on using the old secret. "
+        f"The box in {home.root} is running, and would go on using the old secret. "
         "Stop the box, and run this again."
     )

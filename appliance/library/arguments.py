@@ -14,7 +14,9 @@ Order = TypeVar("Order", bound=msgspec.Struct)
 
 
 def nano(amount: Amount) -> int:
-    return parse_amount(Decimal(str(amount)) if isinstance(amount, float) else str(amount))
+    return parse_amount(
+        Decimal(str(amount)) if isinstance(amount, float | Decimal) else str(amount)
+    )
 
 
 def order(shape: type[Order], **given: object) -> Order:

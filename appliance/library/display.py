@@ -11,6 +11,8 @@ from msgspec import Struct, structs
 
 from appliance.billing.money import format_amount
 from appliance.library.extra import require_extra
+from appliance.observe.alerts.views import Route
+from appliance.observe.webhooks import SetWebhook
 from appliance.tenants.keys import IssuedKey
 from appliance.tenants.operators import IssuedToken
 
@@ -21,7 +23,12 @@ Item = TypeVar("Item", bound=Struct)
 
 _MOST_ROWS = 200
 # A notebook is saved with its outputs, and then shared.
-_SECRETS: dict[type, str] = {IssuedKey: "key", IssuedToken: "token"}
+_SECRETS: dict[type, str] = {
+    IssuedKey: "key",
+    IssuedToken: "token",
+    Route: "secret",
+    SetWebhook: "secret",
+}
 # Without these classes, text between two dollar signs would be set as a formula.
 _TABLE = '<table class="tex2jax_ignore mathjax_ignore">'
 _LEFT = ' style="text-align: left"'
@@ -94,7 +101,9 @@ def _print_masked(item: Struct, printer: Any, _: bool) -> None:
 
 def _masked(item: Struct) -> Struct:
     field = _SECRETS.get(type(item))
-    return structs.replace(item, **{field: f"(hidden: read .{field})"}) if field else item
+    if field is None or getattr(item, field) is None:
+        return item
+    return structs.replace(item, **{field: f"(hidden: read .{field})"})
 
 
 def _rows_html(items: Sequence[Struct], columns: Sequence[str]) -> str:

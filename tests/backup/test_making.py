@@ -87,3 +87,12 @@ def test_mistakes_are_named(used, tmp_path, elsewhere):
         make_backup(used, tmp_path / "absent" / "b.tar.gz", None)
     with pytest.raises(Invalid, match="too short"):
         make_backup(used, tmp_path, lambda: "short")
+
+
+@pytest.mark.parametrize("name", ["models/planted.toml", "usage/tenants/all.parquet"])
+def test_a_link_to_the_master_secret_is_never_packed(used, tmp_path, name):
+    (link := used.root / name).parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(used.master_secret)
+    with pytest.raises(Invalid, match="link to the master secret"):
+        make_backup(used, tmp_path, None)

@@ -34,7 +34,9 @@ scale_down_seconds = 1
 
 @pytest.fixture(scope="module")
 def own_box(tmp_path_factory):
-    with Box(tmp_path_factory.mktemp("fleet"), "sim-chat", "--simulate", 4, settings=SETTINGS) as box:
+    with Box(
+        tmp_path_factory.mktemp("fleet"), "sim-chat", "--simulate", 4, settings=SETTINGS
+    ) as box:
         yield box
 
 

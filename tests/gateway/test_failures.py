@@ -34,7 +34,9 @@ stall_seconds = 600
 
 @pytest.fixture(scope="module")
 def hasty_box(tmp_path_factory):
-    with Box(tmp_path_factory.mktemp("hasty"), "sim-chat", "--simulate", 4, settings=SETTINGS) as box:
+    with Box(
+        tmp_path_factory.mktemp("hasty"), "sim-chat", "--simulate", 4, settings=SETTINGS
+    ) as box:
         yield box
         box.assert_books_balance()
 

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
     settings = "[gateway]\nworkers = 1\n[gpus]\npoll_seconds = 0.1\n"
-    with Box(tmp_path_factory.mktemp("gpus"), "sim-chat", "--simulate", 4, settings=settings) as box:
+    with Box(
+        tmp_path_factory.mktemp("gpus"), "sim-chat", "--simulate", 4, settings=settings
+    ) as box:
         yield box
 
 

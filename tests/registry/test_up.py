@@ -189,3 +189,11 @@ def test_a_sunset_must_be_ahead_and_of_a_version_with_tenants(stopped):
         box.cli("model", "deprecate", "sim-chat", "--sunset", clock.day_of(clock.now()))
     box.cli("model", "deprecate", "sim-chat", "--sunset", "1d")
     assert box.cli("model", "deprecate", "sim-chat", "--cancel")["state"] == "live"
+
+
+def test_a_demos_home_never_serves_real_models(stopped):
+    box = stopped()
+    box.up("sim-chat", simulate=1)
+    box.home.demo_keys.write_text("{}")
+    with pytest.raises(Conflict, match="invented books"):
+        box.up()

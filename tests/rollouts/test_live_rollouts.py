@@ -37,7 +37,9 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
-    with Box(tmp_path_factory.mktemp("rollouts"), "sim-chat", "--simulate", 3, settings=SETTINGS) as box:
+    with Box(
+        tmp_path_factory.mktemp("rollouts"), "sim-chat", "--simulate", 3, settings=SETTINGS
+    ) as box:
         yield box
         box.assert_books_balance()
         assert box.run("ledger", "verify").returncode == 0

@@ -186,7 +186,8 @@ class Box:
         """Of this model, or else of the box's first. With `"%"`, of all."""
         return self.query(
             """SELECT e.* FROM engines e JOIN pools p ON p.id = pool_id
-               JOIN models m ON m.id = model_id WHERE e.state = ? AND m.name LIKE ? ORDER BY e.id""",
+               JOIN models m ON m.id = model_id
+               WHERE e.state = ? AND m.name LIKE ? ORDER BY e.id""",
             state,
             model or self.model or "%",
         )

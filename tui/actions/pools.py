@@ -47,7 +47,8 @@ def restart(pool: PoolView) -> Form:
 
 def advance(rollout: RolloutView) -> Form | None:
     def submit(box: Connection, answers: Answers) -> str:
-        moved = rollouts.advance(box, Move(model=rollout.model, force=answers["force"] or None))
+        move = Move(model=rollout.model, force=answers["force"] or None, from_step=rollout.step)
+        moved = rollouts.advance(box, move)
         return moved.note or f"The rollout of {rollout.model} goes on."
 
     if rollout.state != "running":

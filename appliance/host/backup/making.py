@@ -155,7 +155,8 @@ def _link_usage(home: Home, copy: Home) -> list[str]:
             os.link(home.root / name, copy.root / name)
         except OSError:
             require_room(home.root, (home.root / name).stat().st_size)
-            shutil.copyfile(home.root / name, copy.root / name)
+            _copy_plain(home, name, copy)
+        _refuse_secret(home, name, (copy.root / name).stat())
     return names
 
 
@@ -173,8 +174,21 @@ def _copy(home: Home, copy: Home) -> list[str]:
     names = sorted(str(path.relative_to(home.root)) for path in swap.plain_files(home))
     copy.models.mkdir()
     for name in names:
-        shutil.copyfile(home.root / name, copy.root / name)
+        _copy_plain(home, name, copy)
     return [archive.STORE, *names]
+
+
+def _copy_plain(home: Home, name: str, copy: Home) -> None:
+    """Under sudo this can read the master secret, and whoever planted a link to it could not."""
+    with (home.root / name).open("rb") as source:
+        _refuse_secret(home, name, os.fstat(source.fileno()))
+        with (copy.root / name).open("wb") as target:
+            shutil.copyfileobj(source, target)
+
+
+def _refuse_secret(home: Home, name: str, found: os.stat_result) -> None:
+    if home.master_secret.exists() and os.path.samestat(found, home.master_secret.stat()):
+        raise Invalid(f"{home.root / name} is a link to the master secret. Remove it.")
 
 
 def _take_webhook_secrets(path: Path) -> dict[int, tuple[str, str]]:

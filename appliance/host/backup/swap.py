@@ -82,7 +82,8 @@ def finish_restore(home: Home) -> Path | None:
         _move(path, home.root / path.relative_to(new.root))
     if home.usage.is_dir():
         for path in (home.usage, *home.usage.rglob("*")):
-            share(path, home.usage.stat().st_gid)
+            if path == home.usage or not path.is_symlink():
+                share(path, home.usage.stat().st_gid)
     shutil.rmtree(ready)
     sync(home.root)
     return aside

@@ -1,6 +1,5 @@
 """The service's users and folders, and who may open what."""
 
-import contextlib
 import grp
 import os
 import pwd
@@ -65,8 +64,8 @@ def make_folders(layout: Layout) -> None:
 def seal(home: Home) -> None:
     """The secret is root's, and reaches the gateway only as a credential. An editor may have left
     the settings to root, or open to analysts."""
-    with contextlib.suppress(FileNotFoundError):
-        os.chown(home.master_secret, 0, 0, follow_symlinks=False)
+    for secret in home.root.glob(f"{home.master_secret.name}*"):
+        os.chown(secret, 0, 0, follow_symlinks=False)
     if home.settings.is_file() and not home.settings.is_symlink():
         os.chown(home.settings, pwd.getpwnam(USER).pw_uid, -1, follow_symlinks=False)
         home.settings.chmod(0o600)
@@ -76,7 +75,7 @@ def _hand_over(descriptor: int, folder: Folder) -> None:
     """With all that is in it, if it came from a staged tree, a restore or another user."""
     user, group = pwd.getpwnam(folder.user).pw_uid, grp.getgrnam(folder.group).gr_gid
     about = os.fstat(descriptor)
-    if (about.st_uid, about.st_gid) == (user, group):
+    if (about.st_uid, about.st_gid) == (user, group) and not _holds_roots_store(descriptor):
         return
     shared = bool(folder.mode & 0o2000)
     for _, inner, files, parent in os.fwalk(dir_fd=descriptor):
@@ -85,3 +84,11 @@ def _hand_over(descriptor: int, folder: Folder) -> None:
         if shared:
             os.fchmod(parent, folder.mode)
     os.fchown(descriptor, user, group)
+
+
+def _holds_roots_store(descriptor: int) -> bool:
+    """As after root has restored a backup into the home of an uninstalled service."""
+    try:
+        return os.stat(Home(Path()).store, dir_fd=descriptor, follow_symlinks=False).st_uid == 0
+    except FileNotFoundError:
+        return False

@@ -50,10 +50,11 @@ def _remove_units(layout: Layout) -> None:
 
 
 def _purge(layout: Layout) -> None:
+    """The backups stay, and so does the passphrase that opens their secrets."""
     for folder in filter(Path.exists, data_folders(layout)):
-        for path in folder.iterdir():
+        for path in {*folder.iterdir()} - {layout.etc / "backup.passphrase"}:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        if not folder.is_mount():
+        if not (folder.is_mount() or any(folder.iterdir())):
             folder.rmdir()
 
 

@@ -7,8 +7,11 @@ import msgspec
 
 from appliance import clock
 from appliance.errors import Conflict, Invalid, NotFound, Unavailable
+from appliance.fleet.pool_rows import enabled_pools
 from appliance.host.backup.scheduled import back_up
 from appliance.host.cache_work import Progress
+from appliance.host.engine_environments import ensure_environment
+from appliance.host.home import Home
 from appliance.host.readiness import answers
 from appliance.host.restarts import Restarted, settings_for_restart
 from appliance.host.service import folders, releases, units
@@ -68,11 +71,21 @@ def activate(layout: Layout, own_folder: Path, progress: Progress) -> Restarted:
     progress("Checking the settings, and migrating the store")
     with as_service_user():
         settings_for_restart(layout.home)
+        _install_engines(layout.home, progress)
     units.write_system_files(units.system_files(layout))
     folders.make_users(layout)
     folders.make_folders(layout)
     units.point(layout.current, Path("releases", own_folder.name))
     return restart_service(layout, progress)
+
+
+def _install_engines(home: Home, progress: Progress) -> None:
+    """An engine's environment is named by the release's pins, so a new release may need its own."""
+    with Store(home.store) as store:
+        pools = enabled_pools(store)
+    for pool in pools:
+        if pool.device != "simulated":
+            ensure_environment(pool.manifest.engine_version, pool.device, progress)
 
 
 def _current(layout: Layout) -> Release:

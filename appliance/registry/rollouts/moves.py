@@ -29,6 +29,8 @@ def advance(store: Store, act: Act, order: Move, *, to_the_end: bool = False) ->
     check_text("reason", order.force)
     with store.write():
         rollout = running(store, order.model)
+        if order.from_step not in (None, rollout.step):
+            raise Conflict("The rollout has moved on meanwhile. Look at it again.")
         goal = rollout.promotion_step if to_the_end else rollout.step + 1
         if (rollout.next_step or 0) >= goal:
             return rollout

@@ -24,6 +24,8 @@ class Start(_Order, frozen=True, kw_only=True):
 class Move(_Order, frozen=True, kw_only=True):
     # Why it goes on without a verdict.
     force: str | None = None
+    # The step that whoever asks was looking at.
+    from_step: int | None = None
 
 
 class Abort(_Order, frozen=True, kw_only=True):
