@@ -189,7 +189,9 @@ class Worker:
 
     def _shadow_of(self, order: Order) -> Callable[[], None] | None:
         """With a copy of the request, since the original forgets its prompt."""
-        return order.shadow and partial(self._start_shadow, order, copy.copy(order.request))
+        if order.shadow is None:
+            return None
+        return partial(self._start_shadow, order, copy.copy(order.request))
 
     def _start_shadow(self, order: Order, request: Request) -> None:
         async def shadow(target: Target) -> None:

@@ -55,7 +55,7 @@ class Histories:
         ):
             return self._encode(prompt)
         with self._lock:
-            known = dict(self._groups.get(group, ()))
+            known = dict(self._groups.get(group, {}))
         ends = {end for end, _ in known if end <= cut and text.startswith(self._seam, end)}
         digest, done, found = blake2b(digest_size=16), 0, None
         for end in sorted({*ends, cut}):

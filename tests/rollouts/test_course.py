@@ -173,6 +173,8 @@ def test_a_person_goes_on_after_a_verdict_or_with_a_reason(rig):
     assert rig.pass_step().percent == 5
     advance(rig)
     assert rig.turn(3).percent == 25
+    with pytest.raises(Conflict, match="moved on"):
+        moves.advance(rig.store, rig.act, Move(model=MODEL, force="seen before", from_step=0))
     advance(rig, "in a hurry")
     assert rig.turn(3).percent == 50
     assert rig.store.value("SELECT count(*) FROM audit WHERE after LIKE '%in a hurry%'") == 1

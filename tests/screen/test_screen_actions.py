@@ -15,7 +15,7 @@ ACTIONS = {
     "scale": ("2 s", ["3", "6"], "/pool", {"min_replicas": 3, "max_replicas": 6}, {"name": BIG}),
     "restart": ("2 r", [], "/pool/restart", {}, {"name": BIG}),
     "drain an engine": ("2 tab down d", [], "/gpus/GPU-0/drain", {"reason": None}, {}),
-    "advance": ("2 down a", [], "/rollout/advance", {"model": SMALL}, {}),
+    "advance": ("2 down a", [], "/rollout/advance", {"model": SMALL, "from_step": 2}, {}),
     "abort": ("2 down x", ["slow"], "/rollout/abort", {"model": SMALL, "reason": "slow"}, {}),
     "suspend": ("3 down s", ["yes"], "/tenants/birch-labs/suspend", {"cut_streams": True}, {}),
     "resume": ("3 end u", [], "/tenants/iris/resume", {"reopen": False}, {}),
