@@ -70,13 +70,13 @@ def test_a_key_starts_an_incident_and_closing_the_terminal_stops_everything(tmp_
     termios.tcsetwinsize(theirs, (40, 160))
     shown = bytearray()
 
-    def see(text):
+    def see(*texts):
         def is_shown():
             while select.select([ours], [], [], 0)[0]:
                 shown.extend(os.read(ours, 65536))
-            return text.encode() in shown
+            return any(text.encode() in shown for text in texts)
 
-        wait_for(is_shown, text, 240)
+        wait_for(is_shown, texts, 240)
 
     command = ["setsid", "--ctty", *TOKENBOOTH, "demo"]
     with running(tmp_path, *command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
@@ -85,7 +85,8 @@ def test_a_key_starts_an_incident_and_closing_the_terminal_stops_everything(tmp_
         os.write(ours, b"i")
         see("A GPU fault")
         os.write(ours, b"\x1b[B\x1b[B\r")
-        see("Xid 79")
+        # Its Xid and its loss race to be the alert's text.
+        see("Xid 79", "lost the GPU")
         os.close(ours)
         assert_leaves_nothing(process, tmp_path)
 

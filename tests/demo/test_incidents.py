@@ -60,7 +60,13 @@ def play(demo, incident, names, urgency="page"):
     alert, *_ = until(
         lambda: [a for a in raised() if a.name in names and a.urgency == urgency], f"one of {names}"
     )
-    first = explain(demo.admin, alert.id).causes[0]
+
+    def first_cause():
+        # Until enough of a surge has settled, only its symptom shows.
+        causes = explain(demo.admin, alert.id).causes
+        return causes and causes[0].cause != "queue" and causes[0]
+
+    first = until(first_cause, "a cause behind the queue", 60)
 
     def has_healed():
         firing = [a for a in raised() if not a.resolved_at]

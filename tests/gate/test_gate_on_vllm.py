@@ -27,7 +27,7 @@ def test_a_model_is_added_by_name_gated_and_served(real_box):
         idle = {"quantized hardware", "quantized quality", "reasoning", "speculation"}
         for found in report["checks"]:
             assert found["outcome"] == ("not_applicable" if found["check"] in idle else "passed")
-        assert box.engines()[-1]["slots"] == report["capacity"]["measured"] == 2
+        assert box.engines(model=NAME)[-1]["slots"] == report["capacity"]["measured"] == 2
         assert report["capacity"]["formula"]["kv_tokens"] == 11_650
         answer = tenant.chat(model=NAME)
         assert (answer.status_code, answer.headers["x-model-version"]) == (200, report["version"])
