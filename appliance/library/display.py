@@ -2,6 +2,7 @@
 
 import html
 import sys
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter
@@ -55,8 +56,8 @@ class Listing(list[Item]):
 class Collection(Generic[Item]):
     """Asks the box each time that it is iterated or shown."""
 
-    def list(self) -> Listing[Item]:
-        raise NotImplementedError
+    @abstractmethod
+    def list(self) -> Listing[Item]: ...
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self.list())

@@ -1,5 +1,6 @@
 """What the five screens share."""
 
+from abc import abstractmethod
 from datetime import datetime
 from typing import Any, ClassVar, Generic
 
@@ -28,14 +29,14 @@ class Pane(Container, Generic[Shown]):
         self.frame: Frame[Shown] | None = None
         self._front = next(iter(self.SHARING), None)
 
-    def wish(self) -> Wish[Shown]:
-        raise NotImplementedError
+    @abstractmethod
+    def wish(self) -> Wish[Shown]: ...
 
-    def draw(self, frame: Frame[Shown]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def draw(self, frame: Frame[Shown]) -> None: ...
 
-    def commands(self) -> list[Command]:
-        raise NotImplementedError
+    @abstractmethod
+    def commands(self) -> list[Command]: ...
 
     def panels(self) -> list[Panel]:
         """In the order of the Tab key. The first has the focus at first."""
