@@ -81,7 +81,7 @@ async def _try(call: Caller, to: Destination) -> RouteTrial:
     for resolved_at in (None, clock.to_datetime(now)):
         alert = Alert(
             id=0,
-            name="test",
+            name=messages.TRIAL,
             subject="box",
             pool=None,
             urgency="page" if to.pages_only else "ticket",

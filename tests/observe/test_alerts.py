@@ -50,6 +50,29 @@ def test_a_slow_burn_is_a_ticket_and_the_tail_of_a_page_is_none(rig):
     assert rig.firing() == [("availability_burn", "ticket")]
 
 
+def test_a_ticket_that_becomes_a_page_is_not_called_resolved(rig):
+    add_route(rig, shape="slack")
+    rig.run(14, lambda: (rig.serve(98), rig.serve(2, **FAILED)), seconds=1800)
+    [ticket] = rig.alerts()
+    rig.run(5, lambda: rig.serve(100, **FAILED))
+    [page] = rig.alerts()
+    texts = [message["text"] for message in rig.queued()]
+    assert [text[2 : text.index("]")] for text in texts] == ["TICKET", "PAGE", "NOW A PAGE"]
+    assert texts[-1].endswith(f"`tokenbooth explain {page.id}`")
+    ended = rig.store.value("SELECT message FROM events WHERE kind = 'alert_resolved'")
+    assert ended == f"Alert {ticket.id}, availability_burn, goes on as the page {page.id}."
+
+
+def test_a_ticket_that_ends_with_its_page_is_resolved(home, store, monkeypatch):
+    rig, free = SloRig(home, store, alerts={"disk_free_percent": 10}), [50, 0.5, 500, 500]
+    add_route(rig, shape="slack")
+    for gib in free:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, gib=gib: (2**43, 0, gib * 2**30))
+        rig.tick(120)
+    states = [message["text"].partition("]")[0] for message in rig.queued()]
+    assert states == ["*[TICKET", "*[PAGE", "*[RESOLVED", "*[RESOLVED"]
+
+
 @pytest.mark.parametrize(("good", "bad", "fires"), [(0, 19, False), (16, 4, False), (15, 5, True)])
 def test_a_tiny_sample_fires_nothing(rig, good, bad, fires):
     rig.serve(good), rig.serve(bad, **FAILED), rig.tick()

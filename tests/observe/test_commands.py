@@ -26,6 +26,8 @@ def test_an_operator_sets_objectives_routes_and_silences(home, receiver):
         receiver.status = 500
         alerts.set_route(admin, "ops", RouteTerms(url=receiver.url, shape="slack"))
         assert "ops: it answered 500" in command.error("alert", "test")
+        # No alert is stored, so there is none to explain.
+        assert receiver.refused[0][1].endswith(b'|Runbook>"}')
         made = command.json("alert", "silence", "gpu_fault", "--for", "2h")
         assert alerts.unsilence(admin, made["id"]).name == "gpu_fault"
 

@@ -1,6 +1,7 @@
 """One round of alerting: look, then store each change together with the messages about it."""
 
 import re
+from operator import attrgetter
 
 from appliance.clock import DAY, MINUTE, SECOND, Micros
 from appliance.host.home import Home
@@ -53,7 +54,8 @@ class AlertKeeper:
             for event in news:
                 self._raise_for(store, event, now)
             lapsed = "SELECT id FROM alerts WHERE resolved_at IS NULL AND lapses_at <= ?"
-            ended = [firing[key] for key in changes.resolve]
+            # Pages first, so that a ticket is not said to go on as one that ends with it.
+            ended = [firing[key] for key in sorted(changes.resolve, key=attrgetter("urgency"))]
             ended += [alert_id for (alert_id,) in store.execute(lapsed, [now])]
             self._tell_of_firing(store, now)
             for alert_id in ended:
@@ -105,11 +107,14 @@ class AlertKeeper:
         alert = book.get_alert(store, alert_id, now)
         query = "SELECT told, lapses_at FROM alerts WHERE id = ?"
         [(told, lapses_at)] = store.execute(query, [alert_id]).fetchall()
+        same = "WHERE resolved_at IS NULL AND urgency = 'page' AND name = ? AND subject = ?"
+        page = next(iter(book.select(store, now, same, [alert.name, alert.subject])), None)
         # Whoever heard it fire hears it resolve, silence or not.
         if told:
-            routes.enqueue(store, alert, self._sender, now)
+            routes.enqueue(store, alert, self._sender, now, page)
         if lapses_at is None:
-            message = f"Alert {alert.id}, {alert.name}, has resolved."
+            ending = f"goes on as the page {page.id}" if page else "has resolved"
+            message = f"Alert {alert.id}, {alert.name}, {ending}."
             events.record(store, Event(now, "info", "alert_resolved", alert.subject, message))
 
 

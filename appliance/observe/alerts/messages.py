@@ -11,6 +11,8 @@ from appliance.observe import runbooks
 from appliance.observe.alerts.views import Alert, Shape
 from appliance.observe.webhooks import Message, message_of, new_message
 
+# The alert that `alert test` sends. It is never stored.
+TRIAL = "test"
 _NOT_ENDED = "0001-01-01T00:00:00Z"
 
 
@@ -25,10 +27,13 @@ def status_of(alert: Alert) -> str:
     return "resolved" if alert.resolved_at else "firing"
 
 
-def message_for(alert: Alert, shape: Shape, sender: Sender, now: Micros) -> Message:
+def message_for(
+    alert: Alert, shape: Shape, sender: Sender, now: Micros, page: Alert | None = None
+) -> Message:
+    """`page` is the one that has taken over from a ticket that ends."""
     link = runbooks.link(alert.runbook, sender.runbook_url)
     if shape == "slack":
-        return message_of(_slack(alert, sender, link))
+        return message_of(_slack(alert, sender, link, page))
     if shape == "alertmanager":
         return message_of(_alertmanager(alert, sender, link))
     data = msgspec.structs.asdict(alert) | {"host": sender.host, "runbook_url": link}
@@ -39,12 +44,15 @@ def heartbeat(sender: Sender, now: Micros) -> Message:
     return new_message("heartbeat", now, {"host": sender.host})
 
 
-def _slack(alert: Alert, sender: Sender, link: str) -> object:
+def _slack(alert: Alert, sender: Sender, link: str, page: Alert | None) -> object:
     state = "RESOLVED" if alert.resolved_at else alert.urgency.upper()
+    # A person would read "resolved", just after the page of the same name, as the end of both.
+    if page:
+        state, alert = "NOW A PAGE", page
     text = f"*[{state}] {alert.name}* on {sender.host}: {alert.subject}\n{alert.summary}"
+    evidence = "" if alert.name == TRIAL else f" · `tokenbooth explain {alert.id}`"
     # Escaped, so that no name can become a mention or a link.
-    lines = [escape(text, quote=False), f"<{link}|Runbook> · `tokenbooth explain {alert.id}`"]
-    return {"text": "\n".join(lines)}
+    return {"text": f"{escape(text, quote=False)}\n<{link}|Runbook>{evidence}"}
 
 
 def _alertmanager(alert: Alert, sender: Sender, link: str) -> object:

@@ -37,11 +37,13 @@ def destinations(store: Store) -> list[Destination]:
     return store.rows(Destination, query)
 
 
-def enqueue(store: Store, alert: Alert, sender: Sender, now: Micros) -> None:
+def enqueue(
+    store: Store, alert: Alert, sender: Sender, now: Micros, page: Alert | None = None
+) -> None:
     """Call it in the transaction that notes the change."""
     for to in destinations(store):
         if to.wants(alert):
-            message = message_for(alert, to.shape, sender, now)
+            message = message_for(alert, to.shape, sender, now, page)
             webhooks.enqueue_message(store, to.id, f"alert.{status_of(alert)}", now, message)
 
 
