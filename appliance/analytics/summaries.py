@@ -1,14 +1,16 @@
 """The queries behind `tokenbooth usage`. They hold no parameters, so they also run remotely."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
 from appliance.analytics.duck import literal
 from appliance.analytics.periods import Moment, to_utc
 from appliance.billing.months import check_month, month_after
-from appliance.errors import Invalid
+from appliance.errors import Invalid, NotFound, did_you_mean
 
+_NAMES = {"tenant": "SELECT tenant FROM tenants", "model": "SELECT model FROM prices"}
 GROUPS = {
     "month": "strftime(date_trunc('month', day), '%Y-%m') AS month",
     "day": "day",
@@ -48,6 +50,18 @@ class Selection(Struct, frozen=True, kw_only=True):
             check_month(self.month)
             tests.append(f"day >= '{self.month}-01' AND day < '{month_after(self.month)}-01'")
         return " AND ".join(tests)
+
+    def require_known(self, rows_of: Callable[[str], Sequence[tuple[str, ...]]]) -> None:
+        """A mistyped name must not read as no usage. `rows_of` runs a query."""
+        for kind, name in (("tenant", self.tenant), ("model", self.model)):
+            if name is None:
+                continue
+            known = {each for (each,) in rows_of(_NAMES[kind])}
+            folded = unicodedata.normalize("NFC", name).lower()
+            if name not in known and not (kind == "tenant" and folded in map(str.lower, known)):
+                elsewhere = f" See `tokenbooth {kind} list`: a new one is here within 10 seconds."
+                hint = did_you_mean(name, known) or elsewhere
+                raise NotFound(f"There is no {kind} {name[:100]!r}.{hint}")
 
 
 def records_query(selection: Selection) -> str:

@@ -1,14 +1,13 @@
 """`tokenbooth usage`."""
 
+from functools import partial
 from typing import Any
 
 import click
 
 from appliance.analytics.summaries import GROUPS, Selection, records_query, summary_query
 from appliance.cli.results import Answerer, with_answerer
-from appliance.errors import Invalid, NotFound, did_you_mean
-
-_NAMES = {"tenant": "SELECT tenant FROM tenants", "model": "SELECT model FROM prices"}
+from appliance.errors import Invalid, did_you_mean
 
 
 @click.command()
@@ -41,9 +40,7 @@ def usage(answerer: Answerer, by: tuple[str, ...], records: bool, **chosen: Any)
         if records
         else summary_query(selection, _groups(by or ("tenant", "model")))
     )
-    for kind in _NAMES:
-        if chosen[kind] is not None:
-            _require_known(answerer, kind, chosen[kind])
+    selection.require_known(partial(_rows, answerer))
     answerer.answer(query)
 
 
@@ -56,10 +53,6 @@ def _groups(given: tuple[str, ...]) -> list[str]:
     return names
 
 
-def _require_known(answerer: Answerer, kind: str, name: str) -> None:
-    """A mistyped name must not read as no usage."""
-    found = answerer.run(_NAMES[kind])
-    known = {text for (text,) in found.fetchall()} if found is not None else set()
-    if name not in known and not (kind == "tenant" and name.lower() in map(str.lower, known)):
-        hint = did_you_mean(name, known) or f" See `tokenbooth {kind} list`."
-        raise NotFound(f"There is no {kind} {name[:100]!r}.{hint}")
+def _rows(answerer: Answerer, query: str) -> list[tuple[str, ...]]:
+    found = answerer.run(query)
+    return [] if found is None else found.fetchall()

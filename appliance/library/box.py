@@ -103,11 +103,10 @@ class Box:
         internal: bool = False,
     ) -> "DuckDBPyRelation":
         """One row a request. A time is UTC, or a span such as `7d`; `until` is left out."""
-        if tenant is not None:
-            self._check_tenant(tenant)
         chosen = Selection(
             tenant=tenant, model=model, since=since, until=until, month=month, internal=internal
         )
+        chosen.require_known(lambda query: self.sql(query).fetchall())
         return self.sql(records_query(chosen))
 
     def views(self) -> Listing[View]:
@@ -167,13 +166,6 @@ class Box:
         from appliance.library.replay import replay
 
         return replay(self.sql, model, **options)
-
-    def _check_tenant(self, name: str) -> None:
-        """A mistyped name must not look like a tenant that used nothing."""
-        if not self.value("FROM tenants WHERE lower(tenant) = lower(nfc_normalize(?))", [name]):
-            known = [each for (each,) in self.sql("SELECT tenant FROM tenants").fetchall()]
-            hint = did_you_mean(name, known) or " A new one appears within 10 seconds."
-            raise NotFound(f"The usage has no tenant {name!r}.{hint}")
 
     def __repr__(self) -> str:
         return f"<Box {self.connection.url or self.folder}>"

@@ -60,9 +60,6 @@ class _Steps:
     def column(self, time: str = "admitted_at") -> str:
         return f"date_trunc('{self.unit}', {time})::TIMESTAMP AS time"
 
-    def where(self, tenant: str | None, model: str | None) -> str:
-        return Selection(tenant=tenant, model=model, since=self.start, until=self.end).where()
-
     def x(self) -> alt.X:
         axis = alt.Axis(format="%b %d" if self.unit == "day" else "%a %H:%M", grid=False)
         return alt.X("time:T", title="UTC", axis=axis)
@@ -95,7 +92,8 @@ class Charts:
     ) -> alt.Chart:
         """Charges for requests, without fees and refunds."""
         steps = _Steps.of(since, until)
-        rows = self._grouped(steps, by, "sum(cost)::DOUBLE AS revenue", steps.where(tenant, model))
+        where = self._where(steps, tenant, model)
+        rows = self._grouped(steps, by, "sum(cost)::DOUBLE AS revenue", where)
         y = alt.Y("revenue:Q", title=f"{self._box.currency} per {steps.unit}")
         return self._bars(rows, steps, y, alt.Color(f"{by}:N"), f"Revenue by {by}")
 
@@ -112,7 +110,7 @@ class Charts:
             f"""SELECT {steps.column()}, sum(cached_tokens)::DOUBLE AS "cached prompt",
                     sum(prompt_tokens - cached_tokens)::DOUBLE AS "fresh prompt",
                     sum(completion_tokens)::DOUBLE AS output
-                FROM usage WHERE {steps.where(tenant, model)} GROUP BY ALL"""
+                FROM usage WHERE {self._where(steps, tenant, model)} GROUP BY ALL"""
         ).df()
         y = alt.Y("tokens:Q", title=f"tokens per {steps.unit}", axis=alt.Axis(format="~s"))
         long = rows.melt("time", var_name="kind", value_name="tokens")
@@ -132,7 +130,8 @@ class Charts:
         figures = ", ".join(
             f"approx_quantile(first_token_us, 0.{share}) / 1000 AS p{share}" for share in (50, 95)
         )
-        where = f"{steps.where(tenant, model)} AND first_token_us IS NOT NULL AND batch_id IS NULL"
+        where = self._where(steps, tenant, model)
+        where += " AND first_token_us IS NOT NULL AND batch_id IS NULL"
         rows = self._grouped(steps, by, figures, where)
         long = rows.melt(["time", by], var_name="percentile", value_name="ms")
         lines = _lines(long, steps, alt.Y("ms:Q", title="milliseconds"), by)
@@ -155,7 +154,8 @@ class Charts:
         """Of prompt tokens. Embeddings, which write nothing, are left out."""
         steps = _Steps.of(since, until)
         rate = "sum(cached_tokens) / sum(prompt_tokens) AS hit_rate"
-        where = f"{steps.where(tenant, model)} AND completion_tokens > 0 AND prompt_tokens > 0"
+        where = self._where(steps, tenant, model)
+        where += " AND completion_tokens > 0 AND prompt_tokens > 0"
         rows = self._grouped(steps, by, rate, where)
         y = alt.Y("hit_rate:Q", title="prompt tokens that were cached")
         lines = _lines(rows, steps, y.axis(format="%").scale(domain=[0, 1]), by)
@@ -210,6 +210,11 @@ class Charts:
         )
         note = "Above 1, the error budget goes faster than it may. White: no requests."
         return self.finish(chart, "Service objectives of today's pools", _empty(rows) or note)
+
+    def _where(self, steps: _Steps, tenant: str | None, model: str | None) -> str:
+        chosen = Selection(tenant=tenant, model=model, since=steps.start, until=steps.end)
+        chosen.require_known(lambda query: self._box.sql(query).fetchall())
+        return chosen.where()
 
     def _grouped(self, steps: _Steps, by: Group, figures: str, where: str) -> pandas.DataFrame:
         if by not in _GROUPS:

@@ -95,6 +95,9 @@ def test_pools_models_and_gpus_take_orders(demo):
     ("call", "error", "words"),
     [
         (lambda box: box.usage("codewombta"), NotFound, "Did you mean 'codewombat'"),
+        (lambda box: box.usage(model="sim-chta"), NotFound, "Did you mean 'sim-chat'"),
+        (lambda box: box.charts.revenue(tenant="ponder"), NotFound, "Did you mean 'ponderworks'"),
+        (lambda box: box.charts.tokens(model="gpt"), NotFound, "tokenbooth model list"),
         (lambda box: box.usage(since="lately"), Invalid, "is not a time"),
         (lambda box: box.sql("SELECT nothing FROM usage"), Invalid, "nothing"),
         (lambda box: box.sql("SELECT ?", "acme"), Invalid, "as a list"),
