@@ -151,7 +151,9 @@ def release(invocation: Invocation, connection: Connection, seconds: int) -> Non
         _LET_GO_SECONDS,
         "A call to the driver has not come back. If `nvidia-smi` hangs too, reboot the box.",
     )
-    released = f"The driver is released for {seconds} s. To end that: `gpu release --seconds 0`."
+    released = (
+        f"The driver is released for {seconds} s, or until `tokenbooth gpu release --seconds 0`."
+    )
     invocation.show(box, lambda: released if seconds else "The GPUs are watched again.")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from appliance import __version__
-from appliance.errors import TokenboothError
+from appliance.errors import TokenboothError, did_you_mean
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -63,8 +63,35 @@ COMMANDS = {
     "restore": "Verify a backup and put it in place.",
 }
 
+# What people try first, and the command that does it.
+_OTHER_WORDS = {
+    "invoice": "statement",
+    "bill": "statement",
+    "customer": "tenant",
+    "user": "tenant",
+    "topup": "credit add",
+    "refund": "credit refund",
+    "start": "up",
+    "serve": "up",
+    "logs": "pool logs",
+    "settings": "config",
+    "help": "--help",
+    "version": "--version",
+}
+
 
 class _LazyGroup(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Click suggests only among the commands that are loaded."""
+        word = args[0]
+        if word not in COMMANDS and not word.startswith("-") and not ctx.resilient_parsing:
+            meant = _OTHER_WORDS.get(word) or _OTHER_WORDS.get(word.removesuffix("s"))
+            hint = f" Did you mean '{meant}'?" if meant else did_you_mean(word, COMMANDS)
+            ctx.fail(f"No such command {word!r}.{hint}")
+        return super().resolve_command(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

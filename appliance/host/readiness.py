@@ -22,7 +22,8 @@ def waiting_for(home: Home, store: Store, url: str) -> str | None:
     if len(lacking) > len(stuck):
         if not coming:
             return "Starting engines"
-        return f"Starting engine {coming[0].id}: {coming[0].detail or coming[0].state}"
+        first = coming[0]
+        return f"Starting engine {first.id}" + (f": {first.detail}" if first.detail else "")
     # With no live model it cannot be ready, and must still start so that one can be gated.
     check = "ready" if pools else "live"
     admits = home.admin_socket.exists() and live_desks(store, home)

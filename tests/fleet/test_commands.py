@@ -31,6 +31,11 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.parametrize(("typed", "meant"), [("invoices", "statement"), ("stauts", "status")])
+def test_an_unknown_command_names_the_one_that_was_meant(run, home, typed, meant):
+    assert f"No such command '{typed}'. Did you mean '{meant}'? See" in run(home, typed)
+
+
 def test_status_has_its_fixed_keys_and_says_that_it_is_simulated(run, sim_box):
     status = json.loads(run(sim_box.home, "status", "--json"))
     processes = sim_box.processes()
