@@ -21,8 +21,8 @@ from appliance.host.doctor.patient import Patient
 from appliance.host.service.folders import folders
 from appliance.host.service.layout import TARGET, Layout
 from appliance.host.settings import load_settings
-from appliance.shipped import shipped_folder
 from appliance.store.database import Store
+from appliance.store.migrations import migration_files
 from appliance.tenants.salts import check_master_secret
 
 _RENEW_WITHIN = timedelta(days=14)
@@ -154,7 +154,7 @@ def _examine_store(store: Store, path: Path) -> Verdict:
     if (finding := store.value("PRAGMA quick_check(1)")) != "ok":
         return failed(f"It is damaged: {' '.join(finding.split())}.", _RESTORE)
     applied = {name for (name,) in store.execute("SELECT name FROM _sqlite_migrations")}
-    if {file.stem for file in shipped_folder("state").glob("[0-9]*.sql")} - applied:
+    if {file.stem for file in migration_files()} - applied:
         fix = "Start or restart the box, which brings it up to date."
         return warning("It is whole, and of an earlier release.", fix)
     try:
