@@ -29,13 +29,13 @@ class ControllerAway(Unavailable):
 class Connection:
     """Without `token`: TOKENBOOTH_TOKEN, else TOKENBOOTH_TOKEN_FILE, else a home's `admin.token`.
 
-    `box` is a home on this machine, or the URL of an admin port. For a URL, `ca_file` holds the
+    `home` is a home on this machine, or the URL of an admin port. For a URL, `ca_file` holds the
     certificates to trust in place of the system's.
     """
 
     def __init__(
         self,
-        box: Home | str,
+        home: Home | str,
         token: str | None = None,
         *,
         timeout: float = 60,
@@ -46,11 +46,11 @@ class Connection:
         self.gateway_lagging = False
         self._token = token
         self._silence: Unavailable | None = None
-        self._home = box if isinstance(box, Home) else None
-        self.url = None if isinstance(box, Home) else _checked_url(box, allow_plain_http)
-        if isinstance(box, Home):
+        self._home = home if isinstance(home, Home) else None
+        self.url = None if isinstance(home, Home) else _checked_url(home, allow_plain_http)
+        if isinstance(home, Home):
             # No TLS on a unix socket: loading certificates would only slow each command.
-            transport = httpx.HTTPTransport(uds=str(box.admin_socket), verify=False)
+            transport = httpx.HTTPTransport(uds=str(home.admin_socket), verify=False)
         else:
             transport = httpx.HTTPTransport(verify=_trust(ca_file))
         self._http = httpx.Client(
