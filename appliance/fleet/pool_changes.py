@@ -1,14 +1,11 @@
 """Operators' changes to pools. They only write the store; the fleet's loop carries them out."""
 
-import math
-from collections import Counter
 from typing import Any
 
 import msgspec
 
 from appliance.errors import Conflict, Invalid, NotFound, did_you_mean
-from appliance.fleet import golden
-from appliance.fleet.gpu_book import load_known
+from appliance.fleet import golden, pool_checks
 from appliance.fleet.pool_orders import NewPool, PoolChange, Restart
 from appliance.fleet.pool_rows import Pool, as_json, enabled_pools, pool_by_id, pool_named
 from appliance.fleet.pools import free_name
@@ -18,9 +15,8 @@ from appliance.registry.profile_changes import checked_profile
 from appliance.store.database import Store
 from appliance.tenants import audit
 from appliance.tenants.audit import Act
-from appliance.tenants.tenants import Tenant, get_tenant, refuse_closed
+from appliance.tenants.tenants import get_tenant, refuse_closed
 
-_MOST_REPLICAS = 1024
 _WEIGHTS = (0.001, 1000)
 # These can change what the model answers, so they belong to a version.
 _GATED_FIELDS = (
@@ -38,12 +34,12 @@ def change_pool(store: Store, act: Act, name: str, change: PoolChange) -> Pool:
     with store.write():
         before = pool_named(store, name)
         after = _changed(before, change)
-        _check_size(after)
-        _check_reservations(before, after)
+        pool_checks.check_size(after)
+        pool_checks.check_reservations(before, after)
         if after.profile.lora != before.profile.lora:
-            _check_adapters(store, after)
+            pool_checks.check_adapters(store, after)
         if (after.profile, after.slots) != (before.profile, before.slots):
-            _check_width(store, after)
+            pool_checks.check_width(store, after)
             after = msgspec.structs.replace(
                 after, generation=before.generation + 1, allow_downtime=change.allow_downtime
             )
@@ -91,10 +87,10 @@ def add_pool(store: Store, act: Act, new: NewPool) -> Pool:
                 f"Tenant '{tenant.name}' already has the pool '{taken[0].name}'. "
                 "Change it with `tokenbooth pool set`."
             )
-        _check_versions(store, tenant, [shared, *own])
+        pool_checks.check_versions(store, tenant, [shared, *own])
         most = max(1, new.min_replicas) if new.max_replicas is None else new.max_replicas
         sizes = {"min_replicas": new.min_replicas, "max_replicas": most}
-        _check_size(msgspec.structs.replace(shared, schedule=(), **sizes))
+        pool_checks.check_size(msgspec.structs.replace(shared, schedule=(), **sizes))
         name = f"{shared.model}{f'@{shared.version}' if own else ''}:{tenant.name}"
         free_name(store, name)
         pool_id = store.insert(
@@ -126,6 +122,7 @@ def remove_pool(store: Store, act: Act, name: str) -> None:
                 f"To stop its engines, run `tokenbooth pool scale {name} 0`."
             )
         store.update("pools", pool.id, enabled=False, can_grow=False, removed_at=act.at)
+        pool_checks.check_what_is_left(store, pool)
         free_name(store, name)
         audit.record(store, act, "pool.remove", _subject(pool), _terms(pool), None)
 
@@ -164,96 +161,6 @@ def _checked_profile(pool: Pool, changes: dict[str, Any]) -> Profile:
     if pool.device == "cpu" and profile.gpu_count > 1:
         raise Invalid("A pool on the CPU cannot span GPUs. Leave its parallelism at 1.")
     return profile
-
-
-def _check_size(pool: Pool) -> None:
-    least, most = pool.min_replicas, pool.max_replicas
-    if not (0 <= least <= _MOST_REPLICAS and 0 <= most <= _MOST_REPLICAS):
-        raise Invalid(f"A number of replicas must be from 0 to {_MOST_REPLICAS}.")
-    if least > most:
-        raise Invalid(
-            f"The minimum ({least}) would be above the maximum ({most}). Give both --min and --max."
-        )
-    if above := [entry for entry in pool.schedule if entry.replicas > most]:
-        raise Invalid(
-            f"The scheduled minimum '{above[0]}' would be above the maximum ({most}). "
-            "Raise the maximum, or change the schedule."
-        )
-
-
-def _check_width(store: Store, pool: Pool) -> None:
-    """A roll towards engines that can never be placed would drain the old ones for nothing."""
-    known = load_known(store, simulated=pool.device == "simulated")
-    gpus = [k.gpu for k in known if k.gpu.name == pool.gpu_class and k.missing_at is None]
-    width, joined = pool.gpus_per_engine, Counter(gpu.domain for gpu in gpus)
-    if not gpus or width <= max(joined.values()):
-        return
-    if width > len(gpus):
-        raise Conflict(
-            f"An engine would need {width} GPUs, and the box has {len(gpus)} of its class. "
-            "Lower tensor_parallel or pipeline_parallel."
-        )
-    if not pool.profile.allow_pcie:
-        raise Conflict(
-            f"An engine would need {width} GPUs, and NVLink joins at most {max(joined.values())}. "
-            "Use fewer, or add --profile allow_pcie=true."
-        )
-
-
-def _check_reservations(before: Pool, after: Pool) -> None:
-    def guaranteed(pool: Pool) -> int:
-        return pool.min_replicas * pool.slots
-
-    if guaranteed(after) < min(after.reserved_slots, guaranteed(before)):
-        each = after.slots
-        raise Conflict(
-            f"Tenants have reserved {after.reserved_slots} slots of '{after.name}', which needs a "
-            f"minimum of {math.ceil(after.reserved_slots / each)} replicas of {each} slots. "
-            "Lower their reservations first."
-        )
-
-
-def _check_adapters(store: Store, pool: Pool) -> None:
-    # A tenant with pools of its own for the model never reaches a shared one.
-    count, rank = store.execute(
-        """SELECT count(*), max(rank) FROM adapters JOIN tenants ON tenants.id = tenant_id
-           WHERE removed_at IS NULL AND model_id = :version AND iif(
-               :tenant IS NULL,
-               tier != 'dedicated' AND tenant_id NOT IN (
-                   SELECT tenant_id FROM pools JOIN models ON models.id = model_id
-                   WHERE enabled AND tenant_id IS NOT NULL AND models.name = :name),
-               tenant_id = :tenant)""",
-        {"version": pool.model_id, "tenant": pool.tenant_id, "name": pool.model},
-    ).fetchall()[0]
-    lora = pool.profile.lora
-    if count and (lora is None or lora.max_rank < rank or lora.max_loaded < count):
-        raise Conflict(
-            f"The adapters in '{pool.name}' need lora, with a max_rank of at least {rank} and a "
-            f"max_loaded of at least {count}. Remove them first: `tokenbooth adapter remove`."
-        )
-
-
-def _check_versions(store: Store, tenant: Tenant, own: list[Pool]) -> None:
-    """With pools of its own the tenant reaches no other, so they must run what it is bound to."""
-    name = own[0].model
-    bound = store.execute(
-        """SELECT id, version, adapter FROM models JOIN (
-               SELECT model_id, NULL AS adapter FROM version_pins WHERE tenant_id = ?1
-               UNION ALL
-               SELECT model_id, name FROM adapters WHERE tenant_id = ?1 AND removed_at IS NULL
-           ) ON model_id = id WHERE name = ?2 AND state IN ('live', 'deprecated')""",
-        [tenant.id, name],
-    ).fetchall()
-    for version_id, version, adapter in bound:
-        if all(pool.model_id != version_id for pool in own):
-            tie, undo = "is pinned to", f"rollout unpin {name} {tenant.name}"
-            if adapter:
-                tie, undo = "has an adapter on", f"adapter remove {tenant.name} {adapter}"
-            raise Conflict(
-                f"Tenant '{tenant.name}' {tie} {name}@{version}, which a pool of "
-                f"{name}@{own[0].version} would cut it off from. Run `tokenbooth {undo}` first, "
-                "or name that version's pool, from `tokenbooth pool list`."
-            )
 
 
 def _shared_pool(pools: list[Pool], name: str) -> Pool:

@@ -3,7 +3,7 @@
 import pytest
 
 from appliance.errors import Conflict, Invalid
-from appliance.fleet.pool_changes import add_pool, change_pool
+from appliance.fleet.pool_changes import add_pool, change_pool, remove_pool
 from appliance.fleet.pool_orders import NewPool, PoolChange
 from appliance.registry.adapters.rows import list_adapters
 from appliance.registry.rollouts import audience, moves
@@ -135,6 +135,42 @@ def test_a_dedicated_pool_does_not_cut_a_tenant_off_from_its_version(rig, fix):
     assert own.version == "v2"
     with pytest.raises(Conflict, match="pool add"):
         pin(rig, "v1")
+
+
+def own_pool(rig, model):
+    return add_pool(rig.store, rig.act, NewPool(model=model, tenant="acme"))
+
+
+@pytest.mark.parametrize("fix", ["rollout unpin", "adapter remove"])
+def test_removing_one_of_its_pools_does_not_cut_a_tenant_off_from_its_version(rig, fix):
+    tenant = new_tenant(rig.store)
+    pin(rig, "v2")
+    bound, other = own_pool(rig, f"{MODEL}@v2"), own_pool(rig, MODEL)
+    if fix == "adapter remove":
+        adapter(rig, tenant, rig.v2)
+        unpin(rig)
+    with pytest.raises(Conflict, match=f"would reach no pool.*{fix}"):
+        remove_pool(rig.store, rig.act, bound.name)
+    remove_pool(rig.store, rig.act, other.name)
+    own = "SELECT id FROM pools WHERE enabled AND tenant_id IS NOT NULL"
+    assert rig.store.execute(own).fetchall() == [(bound.id,)]
+
+
+def test_a_pinned_tenant_goes_back_to_the_shared_pool_of_its_version(rig):
+    new_tenant(rig.store)
+    pin(rig, "v2")
+    remove_pool(rig.store, rig.act, own_pool(rig, f"{MODEL}@v2").name)
+    assert not rig.store.value("SELECT 1 FROM pools WHERE enabled AND tenant_id IS NOT NULL")
+
+
+def test_an_adapter_is_not_sent_back_to_a_shared_pool_that_cannot_load_it(rig):
+    tenant = new_tenant(rig.store)
+    own = own_pool(rig, MODEL)
+    adapter(rig, tenant, rig.v1)
+    with pytest.raises(Conflict, match="need lora"):
+        remove_pool(rig.store, rig.act, own.name)
+    set_profile(rig, {"lora": {"max_rank": 8}})
+    remove_pool(rig.store, rig.act, own.name)
 
 
 @pytest.mark.parametrize(
