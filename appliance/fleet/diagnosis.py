@@ -66,6 +66,11 @@ _CAUSES = [
         "the NVIDIA driver is too old for this engine; upgrade it",
         True,
     ),
+    (
+        r"Failed to find C compiler|Python\.h: No such file",
+        "it needs a C compiler and Python's headers; see `tokenbooth doctor`",
+        True,
+    ),
 ]
 _GPU_FAULT = r"(uncorrectable ECC error|illegal memory access|NCCL error|CUDA error)"
 _RAISED = r"\b(\w+(?:Error|Exception)(?:: .*)?)$"

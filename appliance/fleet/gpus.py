@@ -11,7 +11,7 @@ from appliance.fleet.nvml import Nvml
 from appliance.host.home import Home
 from appliance.simulator.gpus import SimulatedGpus, is_simulated
 
-__all__ = ["Gpu", "discover_gpus", "driver_hangs", "in_background", "open_source"]
+__all__ = ["Gpu", "ask_once", "discover_gpus", "driver_hangs", "in_background", "open_source"]
 
 Result = TypeVar("Result")
 
@@ -22,11 +22,16 @@ def open_source(home: Home) -> GpuSource:
 
 def discover_gpus(home: Home, seconds: float = 3 * GpuSettings().stale_seconds) -> list[Gpu]:
     """Empty with no NVIDIA driver. Raises `DriverBroken` when there is one that does not work."""
+    return ask_once(home, lambda source: source.inventory(), seconds)
+
+
+def ask_once(home: Home, question: Callable[[GpuSource], Result], seconds: float) -> Result:
+    """Raises `DriverBroken`, also when the driver takes longer than `seconds`."""
     source = open_source(home)
 
-    def look() -> list[Gpu]:
+    def look() -> Result:
         try:
-            return source.inventory()
+            return question(source)
         finally:
             # `up` lives on, and would keep the driver from being unloaded.
             source.let_go()

@@ -3,6 +3,7 @@ import resource
 import shutil
 import socket
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,8 @@ def driver(home, settle, tmp_path, tmp_path_factory, monkeypatch):
         driver.set(index, nvlink=[1 - index], links=[1] * 18, fabric=(3, 0))
     monkeypatch.setattr(gpu_checks, "has_nvswitch", lambda: False)
     monkeypatch.setattr(gpu_checks, "has_nvidia_card", lambda: False)
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr(gpu_checks, "python_header", lambda: home.store)
     make_master_secret(home.master_secret)
     settle()
     return driver
@@ -102,6 +105,16 @@ def test_what_the_driver_shows_is_told_with_its_fix(
 ):
     driver.set(gpu, **answers)
     assert any(line.startswith(result) and words in line for line in said(home, check).split("\n"))
+
+
+def test_a_gpu_needs_a_c_compiler_and_pythons_headers(home, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert said(home, "compiler").startswith("failed: vLLM needs a C compiler")
+    (tmp_path / "clang").touch(mode=0o700)
+    assert said(home, "compiler").startswith(f"ok: {tmp_path}/clang")
+    monkeypatch.setattr(gpu_checks, "python_header", lambda: tmp_path / "Python.h")
+    assert "Python.h, which is missing" in said(home, "compiler")
 
 
 def test_a_driver_that_hangs_is_given_up_on(home, driver, settle):

@@ -1,7 +1,10 @@
-"""Checks of the driver, the GPUs and their links."""
+"""Checks of the driver, the GPUs, their links, and what vLLM needs to use them."""
 
 import asyncio
 import contextlib
+import os
+import shutil
+import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,11 +13,11 @@ from pathlib import Path
 from appliance.errors import Unavailable
 from appliance.fleet.dcgm import scrape
 from appliance.fleet.engine_rows import live_engines
-from appliance.fleet.gpu_facts import Driver, Gpu, Links, Reading
+from appliance.fleet.gpu_facts import Driver, Gpu, GpuSource, Links, Reading
 from appliance.fleet.gpu_faults import lasting_faults, occupation, remedy_for, strains
 from appliance.fleet.gpu_standing import load_records
 from appliance.fleet.gpu_tuning import GpuSettings
-from appliance.fleet.gpus import driver_hangs, in_background, open_source
+from appliance.fleet.gpus import ask_once
 from appliance.fleet.nvml import Nvml, has_nvidia_card, has_nvswitch
 from appliance.host.doctor.findings import Verdict, failed, ok, skipped, unknown, warning
 from appliance.host.doctor.patient import Patient
@@ -23,6 +26,7 @@ from appliance.host.engine_environments import cuda_build, shipped_versions
 # By CUDA's major version: the first driver that runs it, and the oldest GPUs that it compiles for.
 _FIRST_DRIVER = {12: 525, 13: 580}
 _OLDEST_GPU = {13: (7, 5)}
+_SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 _FABRIC_FIX = (
     "Install nvidia-fabricmanager at the driver's exact version, and run "
     "`sudo systemctl enable --now nvidia-fabricmanager`."
@@ -45,30 +49,24 @@ class Survey:
 
 def survey(patient: Patient) -> Survey:
     """Raises `DriverBroken`."""
-    source, engines, seconds = open_source(patient.home), {}, GpuSettings().stale_seconds
+    engines, seconds = {}, GpuSettings().stale_seconds
     # A broken store or settings file must not hide the GPUs.
     with contextlib.suppress(Unavailable, OSError):
         engines = {uuid: row.pid for row in patient.ask(live_engines) or () for uuid in row.gpus}
     with contextlib.suppress(Unavailable, OSError):
         seconds = patient.settings.gpus.stale_seconds
 
-    def look() -> Survey:
-        try:
-            seen = Survey(source.name == "simulated", source.inventory(), engines)
-            for gpu in seen.gpus:
-                with contextlib.suppress(Unavailable):
-                    seen.readings[gpu.uuid] = source.read(gpu.uuid, engines.get(gpu.uuid))
-            if isinstance(source, Nvml) and seen.gpus:
-                seen.driver = source.driver()
-                seen.links = {gpu.uuid: source.links(gpu.uuid) for gpu in seen.gpus}
-            return seen
-        finally:
-            source.let_go()
+    def look(source: GpuSource) -> Survey:
+        seen = Survey(source.name == "simulated", source.inventory(), engines)
+        for gpu in seen.gpus:
+            with contextlib.suppress(Unavailable):
+                seen.readings[gpu.uuid] = source.read(gpu.uuid, engines.get(gpu.uuid))
+        if isinstance(source, Nvml) and seen.gpus:
+            seen.driver = source.driver()
+            seen.links = {gpu.uuid: source.links(gpu.uuid) for gpu in seen.gpus}
+        return seen
 
-    try:
-        return in_background(look).result(seconds)
-    except TimeoutError as error:
-        raise driver_hangs(seconds) from error
+    return ask_once(patient.home, look, seconds)
 
 
 def without_gpus(patient: Patient) -> Verdict:
@@ -229,6 +227,32 @@ def _dcgm(patient: Patient, seen: Survey) -> Iterator[Verdict]:
         yield ok("It reports every GPU.")
 
 
+def _compiler(patient: Patient, seen: Survey) -> Iterator[Verdict]:
+    """Triton builds a Python module in C when an engine starts, and looks for a compiler so."""
+    if seen.simulated:
+        yield skipped("The GPUs are simulated.")
+        return
+    # A unit gets neither this shell's PATH nor its CC.
+    chosen = None if patient.is_service else os.environ.get("CC")
+    folders = _SERVICE_PATH if patient.is_service else None
+    names = [chosen] if chosen else ["gcc", "clang"]
+    found = next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
+    if found is None:
+        fix = "Correct or unset CC." if chosen else "Run `sudo apt install build-essential`."
+        yield failed(
+            f"vLLM needs a C compiler on a GPU, and there is no {' or '.join(names)}.", fix
+        )
+    elif not (header := python_header()).exists():
+        fix = "Install this Python's headers, as with `sudo apt install python3-dev`."
+        yield failed(f"vLLM compiles against {header}, which is missing.", fix)
+    else:
+        yield ok(f"{found} and Python's headers are there.")
+
+
+def python_header() -> Path:
+    return Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")
+
+
 def _is_running(program: str) -> bool:
     for name in Path("/proc").glob("[0-9]*/comm"):
         with contextlib.suppress(OSError):
@@ -254,4 +278,5 @@ CHECKS: dict[str, Callable[[Patient, Survey], Iterator[Verdict]]] = {
     "mig": _mig,
     "gpu processes": _processes,
     "dcgm-exporter": _dcgm,
+    "compiler": _compiler,
 }
