@@ -19,6 +19,7 @@ from pathlib import Path
 import msgspec
 
 from appliance.clock import Micros
+from appliance.host.private_files import sync
 
 # Holds an empty file, since a glob that matches nothing is an error to DuckDB.
 NO_DAY = "1970-01-01"
@@ -102,7 +103,7 @@ class UsageFolder:
                 draft.replace(path)
         finally:
             os.close(root)
-        _sync(path.parent)
+        sync(path.parent)
 
     def _make(self, folder: Path) -> None:
         if folder.is_dir():
@@ -111,7 +112,7 @@ class UsageFolder:
             self._make(folder.parent)
         folder.mkdir(mode=0o750)
         share(folder, self.root.stat().st_gid)
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
 def share(target: Path | int, group: int) -> None:
@@ -124,11 +125,3 @@ def share(target: Path | int, group: int) -> None:
     # Only where it must, since this clears a folder's set-group bit.
     if found.st_mode & 0o777 != wanted:
         os.chmod(target, wanted)  # noqa: PTH101
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

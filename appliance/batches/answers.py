@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from appliance.batches.records import Progress
-from appliance.batches.sealing import FileKey, sync_folder
+from appliance.batches.sealing import FileKey
+from appliance.host.private_files import sync
 from appliance.protocol.errors import Fault
 from appliance.store.database import Store
 
@@ -53,7 +54,7 @@ class Answers:
 
     def __init__(self, folder: Path, key: FileKey) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        sync_folder(folder.parent)
+        sync(folder.parent)
         (path := folder / "answers.db").touch(mode=0o600)
         self._name = folder.name
         self._key = key

@@ -8,6 +8,8 @@ from pathlib import Path
 from cryptography.cobblestone import Cobblestone256Decryptor, Cobblestone256Encryptor
 from cryptography.exceptions import InvalidTag
 
+from appliance.host.private_files import sync
+
 PIECE_BYTES = 256 * 1024
 
 
@@ -30,7 +32,7 @@ class SealedWriter:
         self._file.write(self._encryptor.finalize())
         self._file.flush()
         os.fsync(self._file.fileno())
-        sync_folder(self._path.parent)
+        sync(self._path.parent)
 
     def close(self) -> None:
         self._file.close()
@@ -63,11 +65,3 @@ class FileKey:
             yield decryptor.finalize()
         except (InvalidTag, FileNotFoundError):
             raise Unreadable from None
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

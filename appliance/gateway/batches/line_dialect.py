@@ -54,7 +54,8 @@ class LineDialect(Dialect):
         self.fault = fault
 
     def frames(self, choices: Sequence[AnyChoice]) -> bytes:
-        raise NotImplementedError("a line never streams")
+        """None, since `read` refuses a line that streams."""
+        return b""
 
     def last_frames(self, billed: Billed) -> bytes:
-        raise NotImplementedError("a line never streams")
+        return b""

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 from appliance import __version__
 from appliance.analytics.folder import FILE_NAME
 from appliance.errors import Conflict, Invalid, NotFound
-from appliance.host.backup.swap import sync
+from appliance.host.private_files import sync
 
 # 2 added the usage folder.
 FORMAT = 2

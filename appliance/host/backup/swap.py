@@ -17,6 +17,7 @@ from pathlib import Path
 from appliance import clock
 from appliance.analytics.folder import share
 from appliance.host.home import Home
+from appliance.host.private_files import sync
 from appliance.isolation.signing import key_path
 
 ASIDE_PREFIX = "replaced-"
@@ -87,14 +88,6 @@ def finish_restore(home: Home) -> Path | None:
     shutil.rmtree(ready)
     sync(home.root)
     return aside
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _move(source: Path, target: Path) -> None:

@@ -68,7 +68,7 @@ class Sampling(Struct, kw_only=True):
     @property
     def alternatives(self) -> int | None:
         """How many top logprobs each token comes with. None: no logprobs at all."""
-        raise NotImplementedError
+        return None
 
 
 class ChatRequest(Sampling, kw_only=True):
