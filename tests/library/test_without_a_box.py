@@ -18,6 +18,9 @@ from appliance.errors import Conflict, Invalid, NotFound, Unavailable
 from appliance.host.home import Home
 from appliance.host.locks import Lock
 from appliance.library import display, extra, workspace
+from appliance.observe.alerts.routes import set_route
+from appliance.observe.alerts.views import RouteTerms
+from appliance.observe.webhooks import WebhookTerms, set_webhook
 from appliance.tenants.audit import Act
 from appliance.tenants.keys import KeyTerms, add_key
 from appliance.tenants.tenants import NewTenant, add_tenant
@@ -88,16 +91,29 @@ def test_copies_follow_a_new_release_unless_they_were_edited(tmp_path, monkeypat
         workspace.copy_notebooks(mine / "a.ipynb")
 
 
-def test_a_notebook_shows_a_new_key_without_its_secret(store, tmp_path):
+@pytest.fixture
+def in_a_notebook(tmp_path):
+    shell = InteractiveShell.instance(ipython_dir=str(tmp_path))
+    shell.display_formatter.active_types = ["text/plain", "text/html"]
+    display.teach_ipython()
+    yield lambda result: shell.display_formatter.format(result)[0]
+    InteractiveShell.clear_instance()
+
+
+def test_a_notebook_hides_the_secret_of_a_new_webhook_or_alert_route(store, in_a_notebook):
+    act, url = Act("test", 1), "http://127.0.0.1/hook"
+    hook = set_webhook(store, act, "shop", WebhookTerms(url=url))
+    for made in (hook, set_route(store, act, "pager", RouteTerms(url=url))):
+        shown = in_a_notebook(made)
+        assert [made.secret in text for text in shown.values()] == [False, False]
+        assert all("hidden: read .secret" in text for text in shown.values())
+    assert "hidden" not in str(in_a_notebook(set_webhook(store, act, "shop", WebhookTerms())))
+
+
+def test_a_notebook_shows_a_new_key_without_its_secret(store, in_a_notebook):
     add_tenant(store, Act("test", 1), NewTenant(name="<b>acme"))
     issued = add_key(store, Act("test", 1), "<b>acme", KeyTerms())
-    shell = InteractiveShell.instance(ipython_dir=str(tmp_path))
-    try:
-        shell.display_formatter.active_types = ["text/plain", "text/html"]
-        display.teach_ipython()
-        shown, _ = shell.display_formatter.format(issued)
-    finally:
-        InteractiveShell.clear_instance()
+    shown = in_a_notebook(issued)
     assert "&lt;b&gt;acme" in shown["text/html"]
     assert issued.id in shown["text/plain"]
     assert issued.key not in str(shown)

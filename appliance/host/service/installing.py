@@ -154,7 +154,6 @@ class Installation:
         folders.seal(self._layout.home)
 
     def _start(self) -> None:
-
         layout, home = self._layout, self._layout.home
         units.enable(layout)
         systemctl("daemon-reload")
