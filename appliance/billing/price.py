@@ -56,4 +56,13 @@ class PriceList:
 
 
 def approved_prices(store: Store) -> list[Price]:
-    return store.rows(Price, "SELECT * FROM prices WHERE state = 'approved'")
+    """A model's first list price, unless it was set for later, has no beginning. Otherwise a clock
+    that is set back would leave the model without a price, and refuse every request."""
+    return store.rows(
+        Price,
+        """SELECT id, model, tier, tenant_id, input_nano, cached_nano, output_nano,
+               iif(tier IS NULL AND tenant_id IS NULL AND effective_at <= created_at
+                   AND row_number() OVER in_turn = 1, 0, effective_at) AS effective_at
+           FROM prices WHERE state = 'approved'
+           WINDOW in_turn AS (PARTITION BY model, tier, tenant_id ORDER BY effective_at, id)""",
+    )

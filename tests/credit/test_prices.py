@@ -61,6 +61,12 @@ def test_the_manifests_price_is_only_the_first(store):
     assert (paid(store, NOW - 1), paid(store, NOW + DAY)) == (4.4, 5)
 
 
+def test_a_clock_that_is_set_back_leaves_no_model_without_a_price(store):
+    propose(store, "5")
+    propose(store, "3", tenant="acme", days=1)
+    assert [paid(store, NOW + days * DAY) for days in (-200, -1, 0, 1)] == [4.4, 4.4, 5, 3]
+
+
 def test_a_price_is_never_back_dated(store):
     with pytest.raises(Invalid, match="past"):
         propose(store, "5", days=-1)
