@@ -324,6 +324,20 @@ def runner_pid(box):
     return next((int(lock.split()[4]) for lock in locks if inode in lock), None)
 
 
+def test_an_answer_that_cannot_be_kept_is_the_stores_failure_and_runs_again(box):
+    client = box.tenant().openai()
+    box.inject(pause_after_tokens=1)
+    batch = submit(client, numbered(2))
+    wait_for(lambda: running_lines(box) == 2, "the lines to run")
+    codes = "SELECT DISTINCT error_code FROM requests WHERE batch_id = ?"
+    with Store(box.home.batch_files / batch.id / "answers.db") as answers, answers.write():
+        box.inject(pause_after_tokens=None)
+        seen = {row["error_code"] for row in wait_for(lambda: box.query(codes, batch.id), "a line")}
+    assert "store_unavailable" in seen
+    assert "internal_error" not in seen
+    assert len(assert_answered_and_billed_once(box, client, ended(box, client, batch))) == 2
+
+
 def test_a_killed_worker_a_killed_desk_and_a_stop_lose_and_repeat_nothing(box):
     client = box.tenant().openai(max_retries=8)
     box.inject(tokens_per_second=100)

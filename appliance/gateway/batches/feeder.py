@@ -12,13 +12,14 @@ from appliance.batches.course import UNREADABLE
 from appliance.batches.lines import Line
 from appliance.batches.records import Batch, Stop
 from appliance.batches.sealing import Unreadable
+from appliance.errors import StoreUnavailable
 from appliance.gateway.access import Holder
 from appliance.gateway.batches.line_dialect import LineDialect
 from appliance.gateway.batches.scribe import Scribe
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.errands import CapturedReply, Errand
 from appliance.gateway.worker import Worker
-from appliance.protocol.errors import Fault
+from appliance.protocol.errors import Fault, api_error
 
 _OPEN_BYTES = 8 * 2**20
 _MOST_FAILURES = 5
@@ -110,14 +111,14 @@ class Feeder:
             assert fault is not None
             if fault.code == "gateway_restarting":
                 raise GatewayStopping
+            self._scribe.raise_if_broken()
             if fault.code in ("gave_way", "client_left"):
                 continue
             if fault.status in (401, 402) or fault.code == "tenant_suspended":
                 self.wind_down(Stop(fault.code, fault.message))
-            elif fault.status in (429, 503):
-                await self._wait_for_retry()
-            elif fault.status >= 500 and (failures := failures + 1) < _MOST_FAILURES:
-                self._scribe.raise_if_broken()
+            elif fault.status in (429, 503) or (
+                fault.status >= 500 and (failures := failures + 1) < _MOST_FAILURES
+            ):
                 await self._wait_for_retry()
             else:
                 await self._commit(partial(self._answers.put, failure, "failed"))
@@ -141,7 +142,10 @@ class Feeder:
             )
 
         async def keep(body: bytes) -> None:
-            await self._commit(partial(self._answers.put, result(body), "kept"))
+            try:
+                await self._commit(partial(self._answers.put, result(body), "kept"))
+            except StoreUnavailable:
+                raise api_error("store_unavailable", "The answer could not be kept.") from None
 
         key = catalog.keys[self._batch.key_id]
         # A batch would otherwise push the tenant's live Responses out of the gateway's memory.
