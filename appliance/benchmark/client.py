@@ -30,6 +30,8 @@ class Answer:
     # 0 when no status line came.
     status: int = 0
     request_id: str = ""
+    # From `X-Max-Tokens`.
+    lowered_max_tokens: int | None = None
     body: bytearray = field(default_factory=bytearray)
     # The HTTP message had its end, and was not cut.
     complete: bool = False
@@ -85,8 +87,10 @@ class _Connection(asyncio.Protocol):
         self._end()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() == b"x-request-id":
+        if (name := name.lower()) == b"x-request-id":
             self._answer.request_id = value.decode()
+        elif name == b"x-max-tokens":
+            self._answer.lowered_max_tokens = int(value)
 
     def on_headers_complete(self) -> None:
         self._answer.status = self._parser.get_status_code()
@@ -118,11 +122,12 @@ class Client:
         self._keeps_arrivals = keeps_arrivals
         self._free: list[_Connection] = []
 
-    async def ask(self, request: bytes) -> Answer:
+    async def ask(self, request: bytes, patience: float = _PATIENCE_SECONDS) -> Answer:
+        """After `patience` seconds it hangs up."""
         answer, connection = Answer(time.monotonic()), None
         answer.arrivals = [] if self._keeps_arrivals else None
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(patience):
                 connection = await self._connect()
                 await connection.send(request, answer)
             self._free.append(connection)

@@ -1,0 +1,152 @@
+"""The drill's verdicts on the box's processes and files, and on the drill itself. All are pure."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import median
+
+from appliance.isolation.traces import Trace
+from bench.drill.books import FaultNote, Sample
+from bench.drill.verdicts import Verdict
+
+MIB = 2**20
+PROCESS_KINDS = ("up", "controller", "gateway", "desk", "worker", "wrapper", "engine")
+_MEMORY_SLACK_MIB = 2
+# Those of workers and engines follow the open requests, and the controller's follow the engines.
+_DESCRIPTOR_SLACK = {"worker": 16, "engine": 8, "controller": 6}
+_USUAL_DESCRIPTOR_SLACK = 2
+# SQLite checkpoints at 4 MiB, and the store truncates a log that has passed 64 MiB.
+_WAL_SLACK, _LARGEST_WAL = 4 * MIB, 64 * MIB
+
+Span = tuple[float, float]
+
+
+def no_marker_on_disk(
+    traces: Sequence[Trace], unreadable: Sequence[str], bytes_read: int
+) -> Verdict:
+    findings = [f"{trace.what} is in {trace.where}" for trace in traces]
+    findings += [f"{path} could not be searched" for path in unreadable]
+    if not bytes_read:
+        findings.append("nothing was searched")
+    figures = f"{bytes_read / MIB:,.0f} MiB searched for prompts, answers and keys"
+    return Verdict("No marker text on disk", figures, findings)
+
+
+def no_stray_process(
+    running: Mapping[int, str], workers: int, engine_pids: Collection[int], left: Mapping[int, str]
+) -> Verdict:
+    """Both maps give kinds by pid: at the end of the load, and after one Ctrl-C."""
+    engines, found = len(engine_pids), Counter(running.values())
+    due = Counter(PROCESS_KINDS[:4]) + Counter(worker=workers, wrapper=engines, engine=engines)
+    findings = [
+        f"{found[kind]} of '{kind}' ran, and {due[kind]} should"
+        for kind in due | found
+        if found[kind] != due[kind]
+    ]
+    findings += [
+        f"engine {pid} is in no row of the store"
+        for pid, kind in running.items()
+        if kind == "engine" and pid not in engine_pids
+    ]
+    findings += [f"{kind} {pid} outlived the box" for pid, kind in left.items()]
+    figures = f"{len(running)} processes at the end, and {len(left)} after the stop"
+    return Verdict("No stray process", figures, findings)
+
+
+def memory_is_flat(samples: Sequence[Sample], span: Span) -> Verdict:
+    def usual_mib(part: Sequence[Sample]) -> float:
+        return round(median(sample.memory_bytes for sample in part) / MIB, 1)
+
+    figures, findings = _flatness(samples, span, usual_mib, lambda _: _MEMORY_SLACK_MIB)
+    return Verdict("Memory is flat", f"median MiB: {figures}", findings)
+
+
+def descriptors_are_flat(samples: Sequence[Sample], span: Span) -> Verdict:
+    """Bursts come and go, and a leak raises the floor."""
+
+    def fewest(part: Sequence[Sample]) -> float:
+        return min(sample.descriptors for sample in part)
+
+    def slack(kind: str) -> int:
+        return _DESCRIPTOR_SLACK.get(kind, _USUAL_DESCRIPTOR_SLACK)
+
+    figures, findings = _flatness(samples, span, fewest, slack)
+    return Verdict("Descriptors are flat", f"fewest: {figures}", findings)
+
+
+def _flatness(
+    samples: Sequence[Sample],
+    span: Span,
+    level: Callable[[Sequence[Sample]], float],
+    slack: Callable[[str], float],
+) -> tuple[str, list[str]]:
+    """Only of processes that lived through all of the span, whose first third is their warm-up.
+    The levels of the other two thirds are compared. Of each kind, the worst is shown."""
+    within = [sample for sample in samples if span[0] <= sample.at <= span[1]]
+    moments = sorted({sample.at for sample in within})
+    lives, third = defaultdict(list), len(moments) // 3
+    for sample in within:
+        lives[sample.kind, sample.pid].append(sample)
+    changes = defaultdict(list)
+    for (kind, _), life in lives.items():
+        if (
+            third
+            and len(life) > 2 * third
+            and (life[0].at, life[-1].at) == (moments[0], moments[-1])
+        ):
+            changes[kind].append((level(life[third:-third]), level(life[-third:])))
+    figures, findings = [], []
+    for kind in PROCESS_KINDS:
+        if not changes[kind]:
+            findings.append(f"no {kind} lived through the last stretch")
+            continue
+        before, after = max(changes[kind], key=lambda change: change[1] - change[0])
+        figures.append(f"{kind} {before} to {after}")
+        if after - before > slack(kind):
+            findings.append(f"grew: {figures[-1]}")
+    return ", ".join(figures), findings
+
+
+def wal_is_flat(sizes: Sequence[tuple[float, int]]) -> Verdict:
+    """The file outlives every process, so the whole run counts."""
+    claim, half = "The write-ahead log is flat", len(sizes) // 2
+    if not half:
+        return Verdict(claim, "", ["it was never measured"])
+    first, second = (max(size for _, size in part) for part in (sizes[:half], sizes[half:]))
+    figures = f"at most {first / MIB:.1f} MiB in the first half, {second / MIB:.1f} in the second"
+    has_grown = second > min(first + _WAL_SLACK, _LARGEST_WAL) or first > _LARGEST_WAL
+    return Verdict(claim, figures, [f"grew: {figures}"] * has_grown)
+
+
+def box_recovers(short_pools: Sequence[str], unserved_models: Sequence[str]) -> Verdict:
+    findings = [f"the pool {name} is below its minimum" for name in short_pools]
+    findings += [f"{name} does not answer" for name in unserved_models]
+    return Verdict("The box recovers", "each pool's minimum, and an answer of each model", findings)
+
+
+def enough_faults(notes: Sequence[FaultNote], kinds: Collection[str], least: int) -> Verdict:
+    applied = Counter(note.kind for note in notes if note.applied)
+    findings = [f"{kind} was never applied" for kind in kinds if not applied[kind]]
+    if applied.total() < least:
+        findings.append(f"only {applied.total()} were applied")
+    each = ", ".join(f"{count} {kind}" for kind, count in sorted(applied.items()))
+    figures = f"{applied.total()} applied ({each}); {len(notes) - applied.total()} could not be"
+    return Verdict(f"At least {least} faults, of every kind", figures, findings)
+
+
+def enough_requests(
+    served: int, least: int, answered: Mapping[str, int], routes: Collection[str]
+) -> Verdict:
+    """`routes` are those of the OpenAPI document."""
+    findings = [
+        f"{route} never succeeded"
+        for route in routes
+        if not answered.get(re.sub(r"{\w+}", "{}", route))
+    ]
+    if served < least:
+        findings.append(f"only {served:,} were served")
+    figures = (
+        f"{served:,} live inference requests answered whole, "
+        f"and {sum(answered.values()) - served:,} other calls; {len(routes)} routes"
+    )
+    return Verdict(f"At least {least:,} requests served, and every route", figures, findings)
