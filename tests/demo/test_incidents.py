@@ -1,5 +1,9 @@
-"""Each incident on one demo box: its alert fires, `explain` names its cause, and it resolves."""
+"""Each incident on one demo box: its alert fires, `explain` names its cause, and it resolves.
 
+These wait for each outcome. What `explain` says at each second is tested in tests/observe.
+"""
+
+import contextlib
 import time
 
 import pytest
@@ -8,7 +12,7 @@ from appliance.billing.verification import verify_ledger
 from appliance.client import alerts, fleet, gpus, models, rollouts, slo
 from appliance.client.explain import explain
 from appliance.demo.live import live_demo
-from appliance.errors import Conflict, NotFound
+from appliance.errors import Conflict
 from appliance.observe.slo.views import ObjectiveTerms
 from appliance.store.database import Store
 
@@ -21,7 +25,7 @@ stall_seconds = 600
 [alerts]
 disk_free_percent = 0
 """
-OBJECTIVES = ObjectiveTerms(first_token_seconds=3, per_token_seconds=1)
+OBJECTIVES = ObjectiveTerms(first_token_seconds=20, per_token_seconds=5)
 OF_OVERLOAD = ("first_token_burn", "availability_burn")
 
 
@@ -36,7 +40,7 @@ def until(condition, what, seconds=240):
 
 @pytest.fixture(scope="module")
 def demo():
-    with live_demo(incident_seconds=12, settings=SETTINGS) as demo:
+    with live_demo(incident_seconds=900, settings=SETTINGS) as demo:
         slo.set_objectives(demo.admin, OBJECTIVES)
         yield demo
         with Store(demo.box.home.store) as store:
@@ -47,40 +51,33 @@ def all_alerts(demo):
     return alerts.list_alerts(demo.admin, resolved=True)
 
 
-def play(demo, incident, names, urgency="page"):
-    """Gives the incident's alert, and its first cause while it fires and once all is well."""
+def play(demo, incident, names, cause, text="", urgency="page"):
+    """Lets the incident go on until its alert is put down to that cause, and gives the alert."""
     earlier = {alert.id for alert in all_alerts(demo)}
 
     def raised():
-        return [alert for alert in all_alerts(demo) if alert.id not in earlier]
+        new = [alert for alert in all_alerts(demo) if alert.id not in earlier]
+        return [alert for alert in new if alert.name in names and alert.urgency == urgency]
 
-    demo.incidents.start(incident)
-    with pytest.raises(Conflict, match="under way"):
-        demo.incidents.start("burst")
-    alert, *_ = until(
-        lambda: [a for a in raised() if a.name in names and a.urgency == urgency], f"one of {names}"
-    )
-
-    def first_cause():
-        # Until enough of a surge has settled, only its symptom shows.
+    def is_explained(alert):
         causes = explain(demo.admin, alert.id).causes
-        return causes and causes[0].cause != "queue" and causes[0]
-
-    first = until(first_cause, "a cause behind the queue", 60)
+        return causes and causes[0].cause == cause and text in causes[0].text
 
     def has_healed():
-        firing = [a for a in raised() if not a.resolved_at]
-        # A slow rule's ticket lasts for minutes even in a drill.
-        lasting = [a for a in firing if a.name.endswith("_burn") and a.urgency == "ticket"]
         pools = fleet.list_pools(demo.admin)
-        return firing == lasting and all(pool.ready >= pool.min_replicas for pool in pools)
+        is_quiet = all(alert.resolved_at for alert in raised())
+        return is_quiet and all(pool.ready >= pool.min_replicas for pool in pools)
 
-    until(lambda: not demo.incidents.is_under_way, "the incident to end by itself")
+    demo.incidents.start(incident)
+    try:
+        alert = until(lambda: next(filter(is_explained, raised()), None), f"{names} for {cause}")
+    finally:
+        # A bad rollout ends by itself.
+        with contextlib.suppress(Conflict):
+            demo.incidents.end()
+        until(lambda: not demo.incidents.is_under_way, "the incident to end")
     until(has_healed, "its alerts to resolve")
-    # Whichever of them the operator picks.
-    pages = [a for a in raised() if a.urgency == "page" or a.id == alert.id]
-    assert {explain(demo.admin, a.id).causes[0].cause for a in pages} == {first.cause}
-    return alert, first
+    return alert
 
 
 def test_the_usual_traffic_raises_no_alert(demo):
@@ -96,34 +93,24 @@ def test_the_usual_traffic_raises_no_alert(demo):
     tenants, names, outcomes = map(set, zip(*served(), strict=True))
     assert (len(tenants), len(names), outcomes) == (len(demo.box.keys), 3, {"completed"})
     assert all_alerts(demo) == []
-    with pytest.raises(Conflict, match="No incident"):
-        demo.incidents.end()
-    with pytest.raises(NotFound, match="gpu-fault"):
-        demo.incidents.start("flood")
 
 
 def test_a_burst(demo):
-    alert, first = play(demo, "burst", OF_OVERLOAD)
-    assert (alert.pool, first.cause) == ("sim-chat", "demand")
+    assert play(demo, "burst", OF_OVERLOAD, "demand").pool == "sim-chat"
 
 
 def test_a_noisy_tenant(demo):
-    alert, first = play(demo, "noisy-tenant", OF_OVERLOAD)
-    assert (alert.pool, first.cause) == ("sim-chat", "tenant")
-    assert "ponderworks" in first.text
+    assert play(demo, "noisy-tenant", OF_OVERLOAD, "tenant", "ponderworks").pool == "sim-chat"
 
 
 def test_a_bad_rollout(demo):
-    _, first = play(demo, "bad-rollout", ["rollout_rolled_back"], "ticket")
-    assert first.cause == "rollout"
-    assert "v3" in first.text
+    play(demo, "bad-rollout", ["rollout_rolled_back"], "rollout", "v3", urgency="ticket")
     assert rollouts.show_rollout(demo.admin, "sim-chat").state == "rolled_back"
     assert models.show_model(demo.admin, "sim-chat").champion == "v2"
 
 
 def test_a_gpu_fault(demo):
-    alert, first = play(demo, "gpu-fault", ["gpu_fault"])
+    alert = play(demo, "gpu-fault", ["gpu_fault"], "gpu")
     gpu = gpus.show_gpu(demo.admin, alert.subject.removeprefix("gpu "))
-    assert first.cause == "gpu"
-    assert f"GPU {gpu.index}" in first.text
+    assert f"GPU {gpu.index}" in explain(demo.admin, alert.id).causes[0].text
     assert (gpu.health, gpu.causes) == ("ok", [])

@@ -9,7 +9,7 @@ from appliance.fleet.pool_changes import change_pool
 from appliance.fleet.pool_orders import PoolChange
 from appliance.fleet.pool_rows import enabled_pools
 from appliance.observe import runbooks
-from appliance.observe.explain.traffic import stretch
+from appliance.observe.explain import arrivals
 from tests.support.slo_rig import FAILED, MODEL, SLOW, SloRig
 
 
@@ -97,7 +97,7 @@ def test_what_was_shed_earlier_in_the_minute_is_not_counted_against_a_tenant(rig
     rig.refuse(100, tenant=2)
     wait(10)
     [pool] = enabled_pools(rig.store)
-    asked = stretch(rig.store, pool.id, (since, rig.now), rig.now).tenants
+    asked = arrivals.asked(rig.store, pool.id, (since, rig.now), rig.now).tenants
     assert asked["t1"] == asked["t3"]
     assert asked["t2"].requests == pytest.approx(asked["t3"].requests + 10)
 

@@ -116,10 +116,10 @@ class Explainer:
         pool_id, span, own = self._pool_of(alert, fired_at), (fired_at, until), None
         if pool_id:
             inquiry = Inquiry(self._store, self._settings, pool_id, self._now)
-            of_traffic = alert.runbook in (runbooks.SLO, runbooks.KV)
-            span = (
-                inquiry.trouble(fired_at, until, tier) if of_traffic else inquiry.around(fired_at)
-            )
+            if alert.runbook in (runbooks.SLO, runbooks.KV):
+                span = inquiry.trouble(fired_at, until, tier, is_acute=alert.urgency == "page")
+            else:
+                span = inquiry.around(fired_at)
         if alert.name.startswith("rollout_"):
             advice = f"See `tokenbooth rollout show {alert.subject.removeprefix('rollout ')}`."
             own = Finding(cause="rollout", text=alert.summary, advice=advice, weight=1)
@@ -227,7 +227,7 @@ class Explainer:
         facts = [f"From {tenant or 'no known tenant'} at {when}. It cost nothing."]
         if code in SHED_CODES and row["pool_id"]:
             inquiry = Inquiry(self._store, self._settings, row["pool_id"], self._now)
-            span = inquiry.trouble(at, inquiry.around(at)[1])
+            span = inquiry.trouble(at, inquiry.around(at)[1], is_acute=True)
             return self._told(title, facts, row["pool_id"], span, runbooks.SLO)
         if status < 500:
             return self._told(title, facts, None, (at, at), "", _tenants_own(status, tenant))

@@ -41,7 +41,24 @@ class Stretch(Struct, kw_only=True):
     tally: Tally = field(default_factory=Tally)
     seconds: float = 0.0
     phases: Phases = Phases()
+
+
+class Asked(Struct, kw_only=True):
+    """The requests that came in a stretch. It has no seconds where there are no records of it."""
+
+    seconds: float = 0.0
     tenants: dict[str, Load] = {}
+    # Those that are still waiting for a slot, and those that were refused a place in the queue.
+    waiting: int = 0
+    shed: int = 0
+
+    @property
+    def rate(self) -> float:
+        return sum(load.requests for load in self.tenants.values())
+
+    @property
+    def requests(self) -> float:
+        return self.seconds * self.rate
 
 
 class RolloutFacts(Struct, frozen=True, kw_only=True):
@@ -79,8 +96,11 @@ class Evidence(Struct, kw_only=True):
     since: Micros
     until: Micros
     during: Stretch
-    # With no seconds where there are no records of it.
     before: Stretch
+    # From the load's onset: to the end of the trouble, and to the end of its first seconds.
+    asked: Asked
+    asked_at_first: Asked
+    asked_before: Asked
     rollouts: list[RolloutFacts] = []
     changes: list[Change] = []
     mishaps: list[Mishap] = []

@@ -8,7 +8,7 @@ from appliance.fleet.gpu_faults import strains
 from appliance.fleet.gpu_views import GpuView, list_gpus
 from appliance.fleet.pool_rows import pool_by_id
 from appliance.host.settings import Settings
-from appliance.observe.explain import traffic
+from appliance.observe.explain import arrivals, traffic
 from appliance.observe.explain.evidence import (
     Change,
     Evidence,
@@ -27,6 +27,7 @@ from appliance.store.database import Store
 from appliance.tenants import audit
 
 _FRESH = 5 * SECOND
+_OPENING = 10 * SECOND
 _MOST_LINES = 8
 # A step with this share of bad requests is no calm to compare with.
 _TROUBLED = 0.2
@@ -49,8 +50,13 @@ class Inquiry:
         half = self._scaled(2 * MINUTE, 10)
         return at - half, min(self._now, at + half)
 
-    def trouble(self, began_by: Micros, until: Micros, tier: str | None = None) -> Span:
-        """The run of steps that burned the budget, or else the time around `began_by`."""
+    def trouble(
+        self, began_by: Micros, until: Micros, tier: str | None = None, *, is_acute: bool = False
+    ) -> Span:
+        """The run of steps that burned the budget, or else the time around `began_by`.
+
+        What `is_acute` was going on at that moment, so no worse trouble at another time hides it.
+        """
         start = began_by - self._scaled(6 * HOUR, 300)
         step = tallies.finest_step(start, self._now)
         burns: defaultdict[Micros, float] = defaultdict(float)
@@ -58,7 +64,9 @@ class Inquiry:
             if tier in (None, series.tier) or not series.tier:
                 burns[at] = max(burns[at], self._burn(series, tally))
         # Against the worst, so that a stray slow request does not move the beginning.
-        bar = max(1, max(burns.values(), default=0) / 10)
+        lately = began_by - self._scaled(5 * MINUTE, 10) - step
+        rivals = [burn for at, burn in burns.items() if not is_acute or lately < at <= began_by]
+        bar = max(1, max(rivals, default=0) / 10)
         steps = {at: burn > bar for at, burn in burns.items()}
         found = troubled_span(steps, step, began_by, calm=max(2 * step, 15 * SECOND))
         return (found[0], min(found[1], self._now)) if found else self.around(began_by)
@@ -69,10 +77,10 @@ class Inquiry:
         objectives = self._in_force[series]
         return max(burn_rate(tally.events(sli), target_of(objectives, sli)) or 0 for sli in SLIS)
 
-    def _calm_before(self, since: Micros) -> Span:
+    def _calm_before(self, since: Micros, onset: Micros) -> Span:
         # A request is recorded when it ends, so its cause lies some way before.
         lead, length = self._scaled(2 * MINUTE, 15), self._scaled(HOUR, 60)
-        until = tallies.floor(since - lead, tallies.SLICE)
+        until = tallies.floor(min(since - lead, onset - tallies.SLICE), tallies.SLICE)
         start = until - 6 * length
         step = tallies.finest_step(start, self._now)
         bad_steps = {
@@ -85,7 +93,8 @@ class Inquiry:
     def evidence(self, span: Span, tier: str = "shared") -> Evidence:
         store, pool, now = self._store, self._pool, self._now
         since, until = span
-        calm = self._calm_before(since)
+        onset = arrivals.onset(store, pool.id, span, now)
+        calm = self._calm_before(since, onset)
         lead_in = since - self._scaled(15 * MINUTE, 30), until
         had = self._gpus_had(lead_in)
         gpus = list_gpus(store, self._settings.gpus, now).gpus
@@ -98,6 +107,11 @@ class Inquiry:
             until=until,
             during=traffic.stretch(store, pool.id, span, now),
             before=traffic.stretch(store, pool.id, calm, now),
+            asked=arrivals.asked(store, pool.id, (onset, until), now),
+            asked_at_first=arrivals.asked(
+                store, pool.id, (onset, min(until, since + _OPENING)), now
+            ),
+            asked_before=arrivals.asked(store, pool.id, calm, now),
             rollouts=list(self._rollouts(span, calm)),
             changes=list(self._changes(lead_in, had))[-_MOST_LINES:],
             mishaps=sorted(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from appliance.clock import SECOND, Micros, to_datetime
-from appliance.observe.explain.evidence import Arm, Evidence, Load, Mishap, RolloutFacts
+from appliance.observe.explain.evidence import Arm, Asked, Evidence, Load, Mishap, RolloutFacts
 from appliance.observe.explain.views import Cause, Finding, Step
 
 # Less than this is listed with its step, and not named as a cause.
@@ -16,12 +16,16 @@ _SUSPECT = 0.3
 _FEWEST = 5
 # Load has changed when it has grown by this factor, and a phase when it has slowed by it.
 _RISE = 1.5
+# In a few seconds, it takes this much to be more than chance.
+_SPIKE = 2.5
 # One tenant is to blame for a rise when it brought this much of it.
 _MOST_OF_IT = 0.7
 # Its own rise must be this much of all the earlier load.
 _LARGE_PART = 0.3
 # The others rose with it, unless it grew this many times as much as they did.
 _OUTPACES = 4
+# Fewer requests than this do not show how the tenants usually share a pool.
+_SHOWS_SHARES = 30
 _TENANTS_SHOWN = 3
 
 
@@ -161,6 +165,8 @@ def _phases(evidence: Evidence) -> _Answer:
         lines.append(f"{shed:,} of {during.tally.requests:,} requests were shed for want of room.")
         findings = [finding for finding in findings if finding.cause != "queue"]
         findings.append(_found("queue", 0.5, lines[-1], grow))
+    if waiting := evidence.asked.waiting:
+        lines.append(f"{waiting:,} still {'waits' if waiting == 1 else 'wait'} for a slot.")
     hits = [s.tally.indicators(1).prefix_hit_rate for s in (during, before)]
     if hits[0] is not None and hits[1] is not None:
         lines.append(f"The prefix cache held {hits[0]:.0%} of prompts, and {hits[1]:.0%} before.")
@@ -183,10 +189,20 @@ def _kv(evidence: Evidence) -> _Answer:
 
 
 def _load(evidence: Evidence) -> _Answer:
-    during, before = evidence.during.tenants, evidence.before.tenants
+    whole, first = _rise(evidence, evidence.asked), evidence.asked_at_first
+    is_spike = first.requests >= _SHOWS_SHARES and first.rate >= _SPIKE * evidence.asked_before.rate
+    if whole.findings or not is_spike:
+        return whole
+    # A backlog can long outlast the spike that made it, which then hardly shows in the mean.
+    lines, findings, _ = _rise(evidence, first)
+    return _Answer(["In its first seconds:", *lines], findings) if findings else whole
+
+
+def _rise(evidence: Evidence, asked: Asked) -> _Answer:
+    during, before = asked.tenants, evidence.asked_before.tenants
     if not during:
         return _Answer(["No tenant sent a request."], [])
-    if not evidence.before.seconds:
+    if not evidence.asked_before.seconds:
         busiest = sorted(during, key=lambda name: -during[name].requests)[:_TENANTS_SHOWN]
         lines = [f"{name}: {during[name].requests:.1f} requests a second." for name in busiest]
         return _Answer(["There are no records from before to compare with.", *lines], [], False)
@@ -204,15 +220,20 @@ def _load(evidence: Evidence) -> _Answer:
     ]
     tally = evidence.during.tally
     is_new = not then and any(facts.is_challengers_pool for facts in evidence.rollouts)
-    if not risers or is_new or tally.requests < _FEWEST:
+    if not risers or is_new or asked.requests < _FEWEST:
         return _Answer(lines, [])
     # More load explains waiting and shedding. It does not explain errors.
-    overloaded = tally.shed + tally.slow_first_tokens + tally.slow_decodes + tally.preemptions
+    overloaded = max(tally.shed, evidence.asked.shed) + evidence.asked.waiting
+    overloaded += tally.slow_first_tokens + tally.slow_decodes + tally.preemptions
     weight = 0.8 if overloaded and overloaded >= tally.failed else 0.25
     top, (new, old) = risers[0], own[risers[0]]
     part = rises[top] / sum(rises.values())
-    in_step = max(_RISE, new / old / _OUTPACES if old else 0)
-    others_rose = then > old and now - new >= in_step * (then - old) and part < 0.9
+    others_rose = (
+        evidence.asked_before.requests >= _SHOWS_SHARES
+        and then > old > 0
+        and now - new >= max(_RISE, new / old / _OUTPACES) * (then - old)
+        and part < 0.9
+    )
     # A full pool serves no more than before, so one tenant's rise may show only as its share.
     has_surged = new >= _RISE * old and new - old >= _LARGE_PART * then
     if part >= _MOST_OF_IT and has_surged and not others_rose:
