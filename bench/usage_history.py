@@ -2,11 +2,10 @@
 
 Records are generated inside DuckDB and written as packed files of the export's size and format.
 One file's worth also goes through the store and the live export, a round at a time. Times are CPU
-time, the median of interleaved runs, so compare the ratios.
+time. A ratio is the median of pairs that ran back to back, so other load weighs on both alike.
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from datetime import date, timedelta
+from operator import truediv
 from pathlib import Path
 
 from appliance import clock
@@ -22,6 +22,7 @@ from appliance.analytics.export import compact, export
 from appliance.analytics.folder import UsageFolder
 from appliance.analytics.parquet_file import GRACE
 from appliance.analytics.sources import REQUESTS
+from appliance.analytics.summaries import Selection, summary_query
 from appliance.analytics.views import open_usage
 from appliance.analytics.writing import FILE_ROWS, FORMAT
 from appliance.host.home import Home
@@ -30,8 +31,11 @@ from appliance.store.database import Store
 FIRST_DAY, DAYS = date(2031, 1, 1), 300
 MONTH = """SELECT tenant, model, sum(cost_nano) FROM {} WHERE day >= '2031-01-01'
            AND day < '2031-02-01' GROUP BY ALL ORDER BY ALL"""
-ONE_DAY = "SELECT tenant, model, sum(cost_nano) FROM {} WHERE day = '2031-01-15' GROUP BY ALL"
+ONE_DAY = """SELECT tenant, model, sum(cost_nano) FROM {} WHERE day = '2031-01-15'
+             GROUP BY ALL ORDER BY ALL"""
 THAT_DAY = "usage_between('2031-01-15', '2031-01-15')"
+THAT_SELECTION = Selection(since="2031-01-15", until="2031-01-16")
+PAIRS = 31
 
 # 200 tenants of very unequal size, with 3 keys each; 4 models; lengths and times spread over
 # decades; ids as the gateway mints them, with 74 random bits.
@@ -124,26 +128,38 @@ def fill(root: Path, a_day: int, distinct_days: int) -> None:
     )
 
 
-def measure(root: Path) -> dict[str, float]:
-    long, short = (open_usage(root / name / "usage") for name in ("long", "short"))
-    plain = duck.literal(root / "plain.parquet")
-    runs: dict[str, Callable[[], object]] = {
-        "month": lambda: long.execute(MONTH.format("usage")).fetchall(),
-        "month_plain": lambda: long.execute(MONTH.format(plain)).fetchall(),
-        "day_long": lambda: long.execute(ONE_DAY.format("usage")).fetchall(),
-        "day_short": lambda: short.execute(ONE_DAY.format("usage")).fetchall(),
-        "range_long": lambda: long.execute(ONE_DAY.format(THAT_DAY)).fetchall(),
-        "range_short": lambda: short.execute(ONE_DAY.format(THAT_DAY)).fetchall(),
-    }
-    assert runs["month"]() == runs["month_plain"]() != []
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(9):
-        for name, run in runs.items():
+def compare(what: str, ours: Callable[[], object], other: Callable[[], object], words: str) -> None:
+    assert ours() == other() != []
+    seconds: dict[Callable[[], object], list[float]] = {ours: [], other: []}
+    for number in range(PAIRS):
+        for run in (ours, other) if number % 2 else (other, ours):
             began = time.process_time()
             run()
-            seconds[name].append(time.process_time() - began)
+            seconds[run].append(time.process_time() - began)
+    low, ratio, high = statistics.quantiles(map(truediv, seconds[ours], seconds[other]))
+    first, second = (statistics.median(each) * 1000 for each in seconds.values())
+    print(
+        f"{what}: {first:.0f} ms, against {second:.0f} ms {words}: "
+        f"{ratio:.2f} times (quartiles {low:.2f} and {high:.2f})"
+    )
+
+
+def measure(root: Path) -> None:
+    long, short = (open_usage(root / name / "usage") for name in ("long", "short"))
+
+    def asking(db: duck.Duck, query: str) -> Callable[[], object]:
+        return lambda: db.execute(query).fetchall()
+
+    month, plain = (MONTH.format(s) for s in ("usage", duck.literal(root / "plain.parquet")))
+    compare("a month", asking(long, month), asking(long, plain), "on one plain file")
+    for what, query in (
+        ("a day by WHERE", ONE_DAY.format("usage")),
+        ("a day by usage_between", ONE_DAY.format(THAT_DAY)),
+        ("a day by `tokenbooth usage`", summary_query(THAT_SELECTION, ["tenant", "model"])),
+    ):
+        compare(what, asking(long, query), asking(short, query), "with a tenth of the history")
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return {name: statistics.median(s) for name, s in seconds.items()} | {"peak_kib": int(peak)}
+    print(f"peak memory of the queries: {int(peak) / 1024:.0f} MiB")
 
 
 def live(root: Path, a_round: int) -> None:
@@ -187,7 +203,7 @@ def main() -> None:
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        print(json.dumps(measure(options.measure)))
+        measure(options.measure)
         return
     with tempfile.TemporaryDirectory(prefix="usage-history-") as folder:
         root = Path(folder)
@@ -196,21 +212,12 @@ def main() -> None:
         if not (a_day := -(-options.records // DAYS)):
             return
         fill(root, a_day, max(1, options.distinct_days))
+        size = sum(file.stat().st_size for file in UsageFolder(root / "long" / "usage").files())
+        each = size / a_day / DAYS
+        print(f"{a_day * DAYS:,} records on {DAYS} days: {each:.1f} bytes a record", flush=True)
         # In a process of its own, for its peak of memory.
         command = [sys.executable, "-m", "bench.usage_history", "--measure", folder]
-        took = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        size = sum(file.stat().st_size for file in UsageFolder(root / "long" / "usage").files())
-    print(f"{a_day * DAYS:,} records on {DAYS} days: {size / a_day / DAYS:.1f} bytes a record")
-    for what, ours, other, words in (
-        ("a month", "month", "month_plain", "on one plain file"),
-        ("a day", "day_long", "day_short", "with a tenth of the history"),
-        ("a day by usage_between", "range_long", "range_short", "with a tenth of the history"),
-    ):
-        print(
-            f"{what}: {took[ours] * 1000:.0f} ms, against {took[other] * 1000:.0f} ms {words}: "
-            f"{took[ours] / took[other]:.2f} times"
-        )
-    print(f"peak memory of the queries: {took['peak_kib'] / 1024:.0f} MiB")
+        subprocess.run(command, check=True)
 
 
 if __name__ == "__main__":

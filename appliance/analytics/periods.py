@@ -11,6 +11,12 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 Moment = str | date | datetime | timedelta
 
 
+def is_span(moment: Moment | None) -> bool:
+    if isinstance(moment, str):
+        return _SPAN.fullmatch(moment.strip()) is not None
+    return isinstance(moment, timedelta)
+
+
 def to_utc(moment: Moment) -> datetime:
     """Without a zone, as in the views. A span, such as `7d`, is that long ago."""
     try:

@@ -92,8 +92,8 @@ class Charts:
     ) -> alt.Chart:
         """Charges for requests, without fees and refunds."""
         steps = _Steps.of(since, until)
-        where = self._where(steps, tenant, model)
-        rows = self._grouped(steps, by, "sum(cost)::DOUBLE AS revenue", where)
+        records = self._records(steps, tenant, model)
+        rows = self._grouped(steps, by, "sum(cost)::DOUBLE AS revenue", records)
         y = alt.Y("revenue:Q", title=f"{self._box.currency} per {steps.unit}")
         return self._bars(rows, steps, y, alt.Color(f"{by}:N"), f"Revenue by {by}")
 
@@ -110,7 +110,7 @@ class Charts:
             f"""SELECT {steps.column()}, sum(cached_tokens)::DOUBLE AS "cached prompt",
                     sum(prompt_tokens - cached_tokens)::DOUBLE AS "fresh prompt",
                     sum(completion_tokens)::DOUBLE AS output
-                FROM usage WHERE {self._where(steps, tenant, model)} GROUP BY ALL"""
+                FROM {self._records(steps, tenant, model)} GROUP BY ALL"""
         ).df()
         y = alt.Y("tokens:Q", title=f"tokens per {steps.unit}", axis=alt.Axis(format="~s"))
         long = rows.melt("time", var_name="kind", value_name="tokens")
@@ -130,9 +130,9 @@ class Charts:
         figures = ", ".join(
             f"approx_quantile(first_token_us, 0.{share}) / 1000 AS p{share}" for share in (50, 95)
         )
-        where = self._where(steps, tenant, model)
-        where += " AND first_token_us IS NOT NULL AND batch_id IS NULL"
-        rows = self._grouped(steps, by, figures, where)
+        records = self._records(steps, tenant, model)
+        records += " AND first_token_us IS NOT NULL AND batch_id IS NULL"
+        rows = self._grouped(steps, by, figures, records)
         long = rows.melt(["time", by], var_name="percentile", value_name="ms")
         lines = _lines(long, steps, alt.Y("ms:Q", title="milliseconds"), by)
         dashes = alt.StrokeDash(
@@ -154,9 +154,9 @@ class Charts:
         """Of prompt tokens. Embeddings, which write nothing, are left out."""
         steps = _Steps.of(since, until)
         rate = "sum(cached_tokens) / sum(prompt_tokens) AS hit_rate"
-        where = self._where(steps, tenant, model)
-        where += " AND completion_tokens > 0 AND prompt_tokens > 0"
-        rows = self._grouped(steps, by, rate, where)
+        records = self._records(steps, tenant, model)
+        records += " AND completion_tokens > 0 AND prompt_tokens > 0"
+        rows = self._grouped(steps, by, rate, records)
         y = alt.Y("hit_rate:Q", title="prompt tokens that were cached")
         lines = _lines(rows, steps, y.axis(format="%").scale(domain=[0, 1]), by)
         return self.finish(lines, f"Prefix-cache hit rate by {by}", _empty(rows))
@@ -168,9 +168,10 @@ class Charts:
         rows = self._box.sql(
             f"""SELECT {steps.column("minute_at")}, gpu_index AS gpu, avg(busy_percent) AS busy,
                     mode(model) AS model
-                FROM gpu_samples WHERE day >= ?::DATE AND minute_at >= ? AND minute_at < ?
+                FROM gpu_samples WHERE day BETWEEN ?::DATE AND ?::DATE
+                    AND minute_at >= ? AND minute_at < ?
                 GROUP BY ALL HAVING busy IS NOT NULL""",
-            [steps.start, steps.start, steps.end],
+            [steps.start, steps.end] * 2,
         ).df()
         shade = alt.Color("busy:Q", title="% busy").scale(scheme="blues", domain=[0, 100])
         chart: alt.Chart = alt.Chart(rows.assign(end=rows["time"] + steps.length)).mark_rect()
@@ -211,22 +212,22 @@ class Charts:
         note = "Above 1, the error budget goes faster than it may. White: no requests."
         return self.finish(chart, "Service objectives of today's pools", _empty(rows) or note)
 
-    def _where(self, steps: _Steps, tenant: str | None, model: str | None) -> str:
+    def _records(self, steps: _Steps, tenant: str | None, model: str | None) -> str:
         chosen = Selection(tenant=tenant, model=model, since=steps.start, until=steps.end)
         chosen.require_known(lambda query: self._box.sql(query).fetchall())
-        return chosen.where()
+        return chosen.rows()
 
-    def _grouped(self, steps: _Steps, by: Group, figures: str, where: str) -> pandas.DataFrame:
+    def _grouped(self, steps: _Steps, by: Group, figures: str, records: str) -> pandas.DataFrame:
         if by not in _GROUPS:
             raise Invalid(f"A chart cannot be by {by!r}. Choose from: {', '.join(_GROUPS)}.")
         return self._box.sql(
             f"""WITH largest AS (
-                    SELECT {by} FROM usage WHERE {where} GROUP BY ALL
+                    SELECT {by} FROM {records} GROUP BY ALL
                     ORDER BY sum(cost_nano) DESC LIMIT {_MOST_GROUPS}
                 )
                 SELECT {steps.column()}, if({by} IN (FROM largest), {by}, '(others)') AS {by},
                     {figures}
-                FROM usage WHERE {where} GROUP BY 1, 2 ORDER BY 1, 2"""
+                FROM {records} GROUP BY 1, 2 ORDER BY 1, 2"""
         ).df()
 
     def _bars(

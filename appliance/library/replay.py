@@ -46,7 +46,7 @@ def replay(
     if min(1 if slots is None else slots, cold_start_seconds, slo_seconds, plan_seconds) <= 0:
         raise Invalid("The slots, and each number of seconds, must be above 0.")
     planner = Planner(order(ScalingSettings, **scaling))
-    records = f"""usage WHERE {Selection(model=model, since=since, until=until).where()}
+    records = f"""{Selection(model=model, since=since, until=until).rows()}
                   AND batch_id IS NULL AND prompt_tokens > 0"""
     rows = sql(
         f"""SELECT epoch(admitted_at), greatest(1, prompt_tokens - cached_tokens),

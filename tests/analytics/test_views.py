@@ -8,7 +8,9 @@ import pytest
 from appliance.admission.load import PoolLoad
 from appliance.analytics.costs import NewCost, list_costs, set_cost
 from appliance.analytics.export import export
+from appliance.analytics.folder import UsageFolder
 from appliance.analytics.sampling import Sampler
+from appliance.analytics.summaries import Selection, summary_query
 from appliance.analytics.views import describe_views, open_usage
 from appliance.billing import credit
 from appliance.clock import MINUTE, SECOND, to_datetime
@@ -44,6 +46,37 @@ def test_a_range_of_days_gives_the_rows_that_the_view_gives(home, store):
     assert len(chosen) == 4
     assert chosen == ask(home, "FROM usage WHERE day <= '2031-02-01' ORDER BY seq")
     assert ask(home, "SELECT cost FROM usage_between(DATE '2040-01-01', '2040-01-02')") == []
+
+
+@pytest.mark.parametrize(
+    ("chosen", "days"),
+    [
+        ({"since": "2031-02-10", "until": "2031-02-11"}, ["02-10"]),
+        ({"since": "2031-02-10T09:00", "until": "2031-02-10T10:01"}, ["02-10"]),
+        ({"since": "2030-01-01", "until": "2031-02-10"}, ["01-31", "02-01"]),
+        ({"until": "2031-02-10"}, ["01-31", "02-01"]),
+        ({"since": "2031-02-02"}, ["02-10", "02-11"]),
+        ({"month": "2031-01"}, ["01-31"]),
+    ],
+)
+def test_a_selection_opens_only_its_own_days(home, store, chosen, days):
+    every = ["01-31", "02-01", "02-10", "02-11"]
+    serve_days(store, [f"2031-{day}" for day in every])
+    export(home, store, NOW)
+    for day in {*every} - {*days}:
+        [file] = UsageFolder(home.usage).parts("requests", f"2031-{day}")
+        file.write_bytes(b"not to be opened")
+    found = ask(home, summary_query(Selection(**chosen), ["day"]))
+    assert [(f"{day:%m-%d}", requests) for day, requests, *_ in found] == [(d, 2) for d in days]
+
+
+@pytest.mark.parametrize("since", [None, "2031-01-15"])
+def test_a_request_that_was_booked_after_its_month_closed_is_found_by_its_time(home, store, since):
+    store.execute("UPDATE box SET open_from = '2031-02-01'")
+    serve(store, "2031-01-15T10:00")
+    export(home, store, NOW)
+    [(day, *_)] = ask(home, summary_query(Selection(since=since, until="2031-01-16"), ["day"]))
+    assert str(day) == "2031-02-01"
 
 
 def test_the_ledger_adds_up_to_the_balance(home, store):
