@@ -19,8 +19,11 @@ from statistics import median
 from appliance.benchmark import loads, survey
 from appliance.benchmark.figures import Figure, report
 from appliance.benchmark.loads import Load, Subject
+from appliance.benchmark.mock_engine import GAP_MS
 from appliance.benchmark.scratch import MODEL, scratch_gateway
 from appliance.benchmark.servers import allow_many_connections, mock_engine
+from appliance.gateway.gathering import interval_for
+from appliance.host.settings import GatewaySettings
 from bench import desk_cost, relay_peers, start_up
 from bench.relay_nginx import nginx_version
 
@@ -28,8 +31,8 @@ Measures = dict[str, Callable[[], float]]
 
 # What LiteLLM can carry.
 _FEW_STREAMS, _FEW_SHORT = Load(10, 10, tokens=200), loads.SHORT._replace(requests=100)
-# With tokens 20 ms apart, the most that holds none of them back for over 50 ms.
-_INTERVAL = 3
+# What a busy gateway asks this engine for.
+_INTERVAL = interval_for(GAP_MS / 1000, GatewaySettings().window_ms / 1000)
 
 
 class Rounds:
@@ -73,17 +76,15 @@ def _tokens(rounds: Rounds, all_: dict[str, Subject]) -> Iterator[Figure]:
     steady = _cpu(loads.STEADY, all_, "gateway", "batching off", "nginx", "vllm-router")
     yield rounds.run("CPU µs a token, 200 streams", steady)
     yield rounds.ratio("batching off", "vllm-router", 1.6)
-    crowded = _cpu(
-        loads.CROWDED, all_, "gateway", "nginx", "vllm-router", "interval", "nginx+interval"
-    )
+    peers = "nginx", "vllm-router", "nginx+interval", "vllm-router+interval"
+    crowded = _cpu(loads.CROWDED, all_, "gateway", *peers)
     crowded |= _cpu(_FEW_STREAMS, all_, "LiteLLM")
     yield rounds.run("CPU µs a token, 1,000 streams (LiteLLM: 10)", crowded)
     yield rounds.ratio("gateway", "nginx", 1.0)
     yield rounds.ratio("gateway", "LiteLLM", 1 / 40)
-    # The gateway asks for no `stream_interval`, so giving the peers ours changes nothing.
-    yield rounds.ratio("gateway", "nginx", 1.5)
-    yield rounds.ratio("gateway", "vllm-router", 1.0)
-    yield rounds.ratio("interval", "nginx+interval")
+    yield rounds.ratio("gateway", "vllm-router")
+    yield rounds.ratio("gateway", "nginx+interval", 1.5)
+    yield rounds.ratio("gateway", "vllm-router+interval", 1.0)
     cores = survey.cores_for_a_full_box(rounds.median("gateway"))
     yield Figure(
         "cores for 150,000 tokens a second, extrapolated", f"{cores:.1f}", "≤ 3", cores <= 3
@@ -123,13 +124,13 @@ def _beside_peers(folder: Path, rounds: Rounds) -> Iterator[Figure]:
         gateways = {
             "gateway": start(scratch_gateway(folder / "a", engine.socket)),
             "batching off": start(scratch_gateway(folder / "b", engine.socket, "window_ms = 0")),
-            "interval": start(scratch_gateway(folder / "c", sparse.socket, "window_ms = 0")),
         }
         subjects = {name: Subject(g.port, g.pid, g.key, MODEL) for name, g in gateways.items()}
         subjects["the engine"] = Subject(engine.socket, engine.pid, "", MODEL)
         subjects["nginx"] = start(relay_peers.nginx_peer(folder, engine))
         subjects["nginx+interval"] = start(relay_peers.nginx_peer(folder, sparse))
         subjects["vllm-router"] = start(relay_peers.router_peer(engine))
+        subjects["vllm-router+interval"] = start(relay_peers.router_peer(sparse))
         subjects["LiteLLM"] = start(relay_peers.litellm_peer(folder, engine))
         for subject in subjects.values():
             subject.drive(loads.WARM_UP)

@@ -35,7 +35,7 @@ class Load(NamedTuple):
 
 WARM_UP = Load(100, 8, tokens=2, prompt_words=500)
 STEADY = Load(200, 200, tokens=200)
-CROWDED = Load(1000, 1000, tokens=200)
+CROWDED = Load(1000, 1000, tokens=600)
 NOT_STREAMED = Load(200, 200, tokens=200, fields={"stream": False, "stream_options": None})
 SHORT = Load(1500, 8, tokens=1, prompt_words=500)
 LONE = Load(200, 1, tokens=1, prompt_words=500)

@@ -32,14 +32,15 @@ class BodyRoom:
     async def read(self, reply: Reply, tenant_id: int, seconds: float) -> bytes:
         """Inflated, and without a byte-order mark."""
         stated = reply.sent_headers.get(b"content-length", b"")
-        if stated.isdigit() and int(stated) > self._largest:
+        length = int(stated) if stated.isdigit() else None
+        if length is not None and length > self._largest:
             raise self._too_large()
         encoding = reply.sent_headers.get(b"content-encoding", b"").strip().lower()
         if encoding in _OTHER_CODINGS:
             raise api_error("invalid_value", "The only Content-Encoding that is taken is gzip.")
         try:
             async with asyncio.timeout(seconds):
-                body = await self._receive(reply, tenant_id)
+                body = await self._receive(reply, tenant_id, length)
         except TimeoutError:
             message = f"The body did not arrive within {seconds:g} s."
             raise api_error("body_timeout", message) from None
@@ -52,10 +53,11 @@ class BodyRoom:
             self._used -= held[1]
             self._by_tenant[held[0]] -= held[1]
 
-    async def _receive(self, reply: Reply, tenant_id: int) -> bytes:
+    async def _receive(self, reply: Reply, tenant_id: int, length: int | None) -> bytes:
+        """Asking for the end of a body that is whole would cost a trip to Granian's thread."""
         pieces, size, more = [], 0, True
         reply.body_touched = True
-        while more:
+        while more and size != length:
             message = await reply.receive()
             if message["type"] == "http.disconnect":
                 raise ApiError(CLIENT_LEFT)

@@ -16,7 +16,7 @@ from appliance.gateway.desk_client import DeskClient
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.engine_client import EngineConnection, Engines
 from appliance.gateway.errands import Errand
-from appliance.gateway.gathering import Gatherer
+from appliance.gateway.gathering import Gatherer, Pace
 from appliance.gateway.order import Order
 from appliance.gateway.padded_relay import PaddedRelay
 from appliance.gateway.relay import EmbeddingRelay, EngineFailed, Relay
@@ -48,6 +48,8 @@ _LONGEST_LOOK_SECONDS = 5.0
 _LONG_PROMPT = 1024
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _NO_ERRAND = Errand()
+# Watching for a client to leave takes a task and two threads, so it is kept off the way in.
+_UNWATCHED_SECONDS = 0.02
 
 
 class Post(NamedTuple):
@@ -92,11 +94,12 @@ class Exchange:
         self._failure: Failure | None = None
         self._interruption: Fault | None = None
         self._task: asyncio.Task[object] | None = None
+        self._watching: asyncio.TimerHandle | asyncio.Task[None]
         self._reported = Counts()
-        self._paced = 0
+        self._paced, self._interval = 0, 1
 
     async def run(self) -> None:
-        watching = asyncio.create_task(self._watch_client())
+        self._watching = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._watch)
         try:
             fault = await self._try_to_answer()
             finish = self._finish(fault)
@@ -109,7 +112,7 @@ class Exchange:
                 self._log(self._finish(fault).ending, charge or Charge())
                 await self._relay.fail(fault)
         finally:
-            watching.cancel()
+            self._watching.cancel()
         if self._cancelled_outside:
             raise asyncio.CancelledError
 
@@ -127,10 +130,14 @@ class Exchange:
         self._reported = counts
         return None if counts == last else counts
 
-    def new_tokens(self) -> int:
-        """Since this was last asked."""
+    def add_to(self, pace: Pace) -> None:
+        """What it has made since it was last asked."""
         before, self._paced = self._paced, self._relay.meter.output
-        return self._paced - before
+        pace.tokens += self._paced - before
+        if before and (connection := self._connection):
+            request = self._order.request
+            pace.made[connection.address] += self._paced - before
+            pace.sequences[connection.address] += request.prompt_count * request.n
 
     def follow_window(self) -> None:
         """The first token is never held back."""
@@ -138,7 +145,7 @@ class Exchange:
         if connection is None or self._relay.first_token_at is None:
             return
         if (connection.lane is None) == bool(gatherer.window):
-            connection.gather_in(gatherer.lane())
+            connection.gather_in(gatherer.lane(self._interval))
             self._relay.joins_frames = connection.lane is not None
 
     def check_deadlines(self, now: float) -> None:
@@ -202,6 +209,9 @@ class Exchange:
         seconds = min(self._deadlines.silence_seconds / 2, _LONGEST_LOOK_SECONDS)
         self._engines.is_progressing(connection.address, seconds).add_done_callback(looked)
 
+    def _watch(self) -> None:
+        self._watching = asyncio.create_task(self._watch_client())
+
     async def _watch_client(self) -> None:
         # Granian neither cancels the task nor fails `send` when a client leaves.
         while (await self._reply.receive())["type"] != "http.disconnect":
@@ -250,11 +260,15 @@ class Exchange:
 
     async def _carry_from(self, dispatched: messages.Dispatched) -> None:
         request = self._order.request
+        # An engine's tool parsers are safest with one token at a time.
+        if request.endpoint is not Endpoint.EMBED and "tools" not in request.passed:
+            self._interval = self._post.gatherer.interval(dispatched.address)
         body = request.for_engine(
             model=self._order.target.engine_name,
             max_tokens=dispatched.max_tokens,
             salt=self._order.salt,
             priority=dispatched.priority,
+            interval=self._interval,
         )
         try:
             connection = await self._engines.connect(dispatched.address)

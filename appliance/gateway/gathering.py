@@ -1,16 +1,20 @@
 """A busy worker reads each stream once a window, and not once a token.
 
 What a token costs is system calls and wake-ups, so reading three at a time costs about a third.
+Where it can, it has the engine do the gathering, which spares the engine the same work.
 """
 
 import asyncio
 import select
+from collections import Counter
 from collections.abc import Callable
 
 # Tokens a second: below the first every frame goes at once, and from the second the window is full.
 _QUIET, _BUSY = 1_000, 3_000
 # Streams take turns, so that one beat's work holds up nothing else for long.
-_LANES = 5
+_LANES = 10
+# An interval lasts as long as its request. This bounds what is held back if the engine slows down.
+_LONGEST_INTERVAL = 4
 
 
 def window_for(tokens_a_second: float, longest: float) -> float:
@@ -18,6 +22,28 @@ def window_for(tokens_a_second: float, longest: float) -> float:
     if tokens_a_second < _QUIET:
         return 0.0
     return longest * min(1.0, 0.5 + (tokens_a_second - _QUIET) / (_BUSY - _QUIET) / 2)
+
+
+def interval_for(gap: float, window: float) -> int:
+    """The tokens to ask for in a frame, when they come `gap` seconds apart. The oldest waits for
+    the others and then for a beat. Where more would fit, reading once a window saves more."""
+    fitting = 1 + int(window * (1 - 1 / _LANES) / gap)
+    return fitting if fitting <= _LONGEST_INTERVAL else 1
+
+
+class Pace:
+    """What a worker's streams made in some seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.tokens = 0
+        # By engine, of the sequences that ran throughout.
+        self.made: Counter[str] = Counter()
+        self.sequences: Counter[str] = Counter()
+
+    def gaps(self) -> dict[str, float]:
+        made = self.made.items()
+        return {at: self.seconds * self.sequences[at] / tokens for at, tokens in made if tokens > 0}
 
 
 class Lane:
@@ -46,21 +72,32 @@ class Gatherer:
         self.window = 0.0
         self._longest = longest
         self._lanes = [Lane() for _ in range(_LANES)]
+        # For streams that their engine has gathered already.
+        self._every_beat = Lane()
+        self._gaps: dict[str, float] = {}
         self._joined = self._beats = 0
         self._timer: asyncio.TimerHandle | None = None
         self._due = 0.0
 
-    def follow(self, tokens_a_second: float) -> None:
+    def follow(self, pace: Pace) -> None:
         """Once the window is 0, the caller must take every socket out of its lane."""
-        self.window = window_for(tokens_a_second, self._longest)
+        self.window = window_for(pace.tokens / pace.seconds, self._longest)
+        self._gaps = pace.gaps()
         if self.window and self._timer is None:
             self._due = asyncio.get_running_loop().time()
             self._beat()
 
-    def lane(self) -> Lane | None:
+    def interval(self, engine: str) -> int:
+        """For a request that is about to go there."""
+        gap = self._gaps.get(engine)
+        return interval_for(gap, self.window) if gap else 1
+
+    def lane(self, interval: int) -> Lane | None:
         """For one more stream. None while frames go at once."""
         if not self.window:
             return None
+        if interval > 1:
+            return self._every_beat
         self._joined += 1
         return self._lanes[self._joined % _LANES]
 
@@ -71,3 +108,4 @@ class Gatherer:
             self._due = max(self._due + self.window / _LANES, loop.time())
             self._timer = loop.call_at(self._due, self._beat)
         self._lanes[self._beats % _LANES].read()
+        self._every_beat.read()

@@ -23,7 +23,7 @@ from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.engine_client import Engines
 from appliance.gateway.errands import Errand, reply_to_nobody
 from appliance.gateway.exchange import Exchange, Post
-from appliance.gateway.gathering import Gatherer
+from appliance.gateway.gathering import Gatherer, Pace
 from appliance.gateway.listener import drop_stuck_clients
 from appliance.gateway.order import Order, OrderTaker
 from appliance.gateway.reply import Reply, ignored_header, limit_headers, version_headers
@@ -218,14 +218,16 @@ class Worker:
     async def _tick(self) -> None:
         """One timer for every request's deadlines, so that a frame never has to reset one."""
         patience = self.settings.deadlines.slow_client_seconds + _STUCK_CLIENT_SECONDS
-        listening = False
+        listening, now = False, time.monotonic()
         while True:
             for _ in range(_TICKS_A_REPORT):
                 await asyncio.sleep(_TICK_SECONDS - time.monotonic() % _TICK_SECONDS + 0.001)
                 listening = listening or drop_stuck_clients(patience)
-                now, exchanges = time.monotonic(), self._exchanges.values()
-                tokens = sum([exchange.new_tokens() for exchange in exchanges])
-                self._gatherer.follow(tokens / _TICK_SECONDS)
+                before, now, exchanges = now, time.monotonic(), self._exchanges.values()
+                pace = Pace(now - before)
+                for exchange in exchanges:
+                    exchange.add_to(pace)
+                self._gatherer.follow(pace)
                 for exchange in exchanges:
                     exchange.check_deadlines(now)
                     exchange.follow_window()

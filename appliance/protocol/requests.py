@@ -82,13 +82,17 @@ class Request(msgspec.Struct, kw_only=True):
         self.passed = {**self.passed, "messages": [{"role": "system", "content": parts}, *others]}
         return True
 
-    def for_engine(self, *, model: str, max_tokens: int, salt: str, priority: int) -> bytes:
+    def for_engine(
+        self, *, model: str, max_tokens: int, salt: str, priority: int, interval: int = 1
+    ) -> bytes:
         """Text is always a stream with running usage, whatever the client asked for."""
         body = {**self.passed, "model": model, "cache_salt": salt, "priority": priority}
         if self.images:
             body["messages"] = [_with_salted_images(message, salt) for message in body["messages"]]
         if self.endpoint is not Endpoint.EMBED:
             body.update(n=self.n, max_tokens=max_tokens, stream=True, stream_options=_RUNNING_USAGE)
+        if interval > 1:
+            body["stream_interval"] = interval
         return msgspec.json.encode(body)
 
     def forget_prompt(self) -> None:

@@ -1,14 +1,27 @@
 import asyncio
+import json
 import os
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import uvloop
 
+from appliance.admission.limiter import Allowance
+from appliance.benchmark import mock_engine as mock
 from appliance.benchmark.loads import Load, Subject
 from appliance.benchmark.scratch import MODEL, scratch_gateway
 from appliance.benchmark.servers import mock_engine
+from appliance.billing.charges import Charge
+from appliance.gateway import messages
+from appliance.gateway.dialects.base import Intake
+from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.engine_client import ConnectionCut, Engines
-from appliance.gateway.gathering import Lane, window_for
+from appliance.gateway.errands import CapturedReply
+from appliance.gateway.exchange import Exchange, Post
+from appliance.gateway.gathering import Gatherer, Lane, Pace, interval_for, window_for
+from appliance.host.settings import Settings
+from appliance.protocol.field_policy import Endpoint
+from appliance.protocol.fields import FieldRules
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -18,6 +31,66 @@ def test_the_window_follows_the_load_up_to_its_setting():
         *(0, 0, 0.025, 0.05, 0.05)
     ]
     assert window_for(10**6, 0) == 0
+
+
+def test_an_interval_holds_no_token_for_longer_than_the_window():
+    gaps = (0.005, 0.012, 0.02, 0.03, 0.046, 1)
+    assert [interval_for(gap, 0.05) for gap in gaps] == [1, 4, 3, 2, 1, 1]
+    assert [interval_for(0.02, window) for window in (0, 0.025)] == [1, 2]
+
+
+def pace_of(engine, streams):
+    """Each makes 50 tokens in a second."""
+    pace = Pace(1)
+    pace.tokens = pace.made[engine] = 50 * streams
+    pace.sequences[engine] = streams
+    return pace
+
+
+async def relayed(address, pace, **fields):
+    """What the engine was asked, what the client got, and what the desk was told."""
+    asked = []
+
+    class Engine(mock._Connection):
+        def _begin(self, request):
+            asked.append(request)
+            super()._begin(request)
+
+    server = await asyncio.get_running_loop().create_unix_server(lambda: Engine(1), address)
+    desk, gatherer, dialect = AsyncMock(), Gatherer(0.05), OpenAiDialect(Endpoint.CHAT)
+    dispatched = messages.Dispatched(
+        id="", address=address, priority=0, max_tokens=10, lowered_by=None, allowance=Allowance()
+    )
+    desk.ask.side_effect, desk.finish.return_value = [dispatched], Charge()
+    gatherer.follow(pace)
+    said = [{"role": "user", "content": "Hello."}]
+    body = json.dumps({"model": "m", "messages": said, "stream": True, "seed": 1, **fields})
+    order = Mock(salt="s", prompt_tokens=1, lowered_by=None)
+    order.target.configure_mock(engine_name="m", public_name="m", rollout_id=None)
+    order.holder.tenant.padded = False
+    order.request = await dialect.read(Intake(order.holder, body.encode(), FieldRules()))
+    reply, post = CapturedReply(b""), Post(desk, Engines(), gatherer, Mock(), Mock(), Settings())
+    async with server:
+        await Exchange(order, dialect, reply, post, 0, 60).run()
+    events = [json.loads(line[6:]) for line in reply.body.splitlines() if b"{" in line]
+    text = "".join(each["delta"].get("content", "") for e in events for each in e["choices"])
+    return asked[0], text, desk.finish.call_args.args[0]
+
+
+TOOLS = {"tools": [{"type": "function", "function": {"name": "look"}}]}
+
+
+@pytest.mark.parametrize(
+    ("engine", "streams", "fields", "interval"),
+    [("ours", 99, {}, 3), ("ours", 9, {}, None), ("ours", 99, TOOLS, None), ("far", 99, {}, None)],
+    ids=["busy", "quiet", "with tools", "an engine of unknown pace"],
+)
+def test_a_busy_worker_asks_for_fewer_frames(home, engine, streams, fields, interval):
+    pace = pace_of(str(home.sockets / engine), streams)
+    asked, text, finish = uvloop.run(relayed(str(home.sockets / "ours"), pace, **fields))
+    assert asked.get("stream_interval") == interval
+    assert text == mock.expected_text(10)
+    assert (finish.ending.outcome, finish.counts.completion) == ("completed", 10)
 
 
 @pytest.mark.parametrize("ending", [b"0\r\n\r\n", b""])

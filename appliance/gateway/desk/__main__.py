@@ -46,7 +46,7 @@ _LAST_COMMIT_SECONDS = 10.0
 # For requests that old workers had just begun, before the next desk admits.
 _HANDOVER_SECONDS = 0.25
 # Messages wait this long for others, once the last `_THICK` have come closer together than that.
-_GATHER_SECONDS, _THICK = 0.001, 16
+_GATHER_SECONDS, _THICK = 0.002, 16
 _WATCHDOG_SECONDS = 5.0
 _decode = msgspec.msgpack.Decoder(list[ToDesk]).decode
 
