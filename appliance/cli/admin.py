@@ -11,6 +11,7 @@ import click
 
 from appliance.billing.money import format_amount, parse_amount
 from appliance.cli.common import Invocation, with_invocation
+from appliance.cli.fleet_text import REPORT_SECONDS
 from appliance.client.connection import Connection, read_token
 from appliance.errors import Invalid
 
@@ -29,7 +30,7 @@ _SPAN = re.compile(r"\+?([0-9]{1,6})([smhd])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
-def with_connection(command: Callable[..., None]) -> Callable[..., None]:
+def with_connection(command: Callable[..., None], timeout: float = 60) -> Callable[..., None]:
     """As `with_invocation`, and passes a connection as the second argument."""
 
     @with_invocation
@@ -41,12 +42,17 @@ def with_connection(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(invocation: Invocation, /, token_file: str | None, **arguments: Any) -> None:
         token = None if token_file is None else read_token(Path(token_file))
-        with Connection(invocation.home, token) as connection:
+        with Connection(invocation.home, token, timeout=timeout) as connection:
             command(invocation, connection, **arguments)
         if connection.gateway_lagging:
             click.echo("tokenbooth: Stored, but the gateway has not picked it up yet.", err=True)
 
     return run
+
+
+def with_brief_connection(command: Callable[..., None]) -> Callable[..., None]:
+    """For a report that is read from the store when the controller does not answer."""
+    return with_connection(command, REPORT_SECONDS)
 
 
 def _amount(text: str) -> int:

@@ -9,7 +9,7 @@ from appliance.cli.common import Invocation, with_invocation
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @with_invocation
-def completion(call: Invocation, shell: str) -> None:
+def completion(invocation: Invocation, shell: str) -> None:
     """Print a shell's completion script, for commands and options.
 
     \b
@@ -21,4 +21,4 @@ def completion(call: Invocation, shell: str) -> None:
     completer, root = get_completion_class(shell), click.get_current_context().find_root().command
     assert completer is not None
     script = completer(root, {}, "tokenbooth", "_TOKENBOOTH_COMPLETE").source()
-    call.show({"shell": shell, "script": script}, lambda: script)
+    invocation.show({"shell": shell, "script": script}, lambda: script)

@@ -29,7 +29,7 @@ class Whereabouts(Struct, frozen=True, kw_only=True):
 @click.command()
 @click.option("--port", type=click.IntRange(1, 65535), help="The default is a free one.")
 @with_invocation
-def demo(call: Invocation, port: int | None) -> None:
+def demo(invocation: Invocation, port: int | None) -> None:
     """Start a simulated 8-GPU box with tenants, history and live traffic, and open the screen.
 
     There, `i` starts an incident and `w` explains it. Quitting stops the box. With --json or no
@@ -47,19 +47,19 @@ def demo(call: Invocation, port: int | None) -> None:
         signal.signal(number, _interrupt)
     from appliance.demo.live import live_demo
 
-    try:
-        with live_demo(call.home.root if is_named else None, port=port, progress=progress) as live:
-            progress.clear()
-            try:
-                if call.as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
-                    status = _serve(call, live)
-                else:
-                    status = asyncio.run(_show(live))
-            finally:
-                _ignore_stop_signals()
-                progress("Stopping the box")
-    finally:
+    with (
+        progress,
+        live_demo(invocation.home.root if is_named else None, port=port, progress=progress) as live,
+    ):
         progress.clear()
+        try:
+            if invocation.as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
+                status = _serve(invocation, live)
+            else:
+                status = asyncio.run(_show(live))
+        finally:
+            _ignore_stop_signals()
+            progress("Stopping the box")
     sys.exit(status)
 
 
@@ -79,11 +79,11 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _serve(call: Invocation, live: "LiveDemo") -> int:
+def _serve(invocation: Invocation, live: "LiveDemo") -> int:
     box = live.box
     where = Whereabouts(url=box.url, home=str(box.home.root), keys=box.keys)
     try:
-        call.show(where, lambda: _whereabouts_text(where))
+        invocation.show(where, lambda: _whereabouts_text(where))
         box.process.wait()
     except KeyboardInterrupt:
         return 0

@@ -24,7 +24,7 @@ _COLOURS = {"failed": "red", "warning": "yellow", "unknown": "magenta", "ok": "g
     help="The bundle's file. The default is a new one in this folder.",
 )
 @with_invocation
-def doctor(call: Invocation, bundle: bool, output: Path | None) -> None:
+def doctor(invocation: Invocation, bundle: bool, output: Path | None) -> None:
     """Check this server, and say how to fix what is wrong.
 
     It changes nothing, and works with the box stopped. The status is 1 if a check failed.
@@ -37,22 +37,21 @@ def doctor(call: Invocation, bundle: bool, output: Path | None) -> None:
     from appliance.host.doctor.bundle import write_bundle
     from appliance.host.doctor.examination import examine
 
-    progress = ProgressLine()
-    try:
-        findings = examine(call.home, progress if sys.stderr.isatty() else lambda _: None)
-    finally:
-        progress.clear()
+    with ProgressLine() as progress:
+        findings = examine(invocation.home, progress if sys.stderr.isatty() else lambda _: None)
     path, parts = None, [_text(findings)]
     if bundle or output:
         now = clock.to_datetime(clock.now())
         path = str((output or Path(f"tokenbooth-bundle-{now:%Y%m%d-%H%M%S}.tar.gz")).absolute())
-        count = len(write_bundle(call.home, findings, Path(path)))
+        count = len(write_bundle(invocation.home, findings, Path(path)))
         parts.append(
             f"Wrote {cell(path)}, with {count} files. It holds no secrets, prompts or answers. "
             "It does name tenants, operators and models."
         )
     passed = all(finding.result != "failed" for finding in findings)
-    call.show({"passed": passed, "checks": findings, "bundle": path}, lambda: "\n\n".join(parts))
+    invocation.show(
+        {"passed": passed, "checks": findings, "bundle": path}, lambda: "\n\n".join(parts)
+    )
     if not passed:
         sys.exit(1)
 

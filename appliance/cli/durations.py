@@ -24,3 +24,10 @@ def duration_text(seconds: float) -> str:
         if seconds >= size * (1 if size <= 1 else 2):
             return f"{seconds / size:.3g}{unit}"
     return "0s" if not seconds else "<1ms"
+
+
+def age_text(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(0, seconds):.0f} s"

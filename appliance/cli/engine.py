@@ -27,7 +27,7 @@ def engine() -> None:
 
 @engine.command("list")
 @with_invocation
-def list_versions(call: Invocation) -> None:
+def list_versions(invocation: Invocation) -> None:
     """List the versions of vLLM, and the model versions that use each.
 
     \b
@@ -46,14 +46,16 @@ def list_versions(call: Invocation) -> None:
         )
         for each in found
     ]
-    call.show(found, lambda: table(["VLLM", "PACKAGES", "INSTALLED", "USED BY"], rows))
+    invocation.show(found, lambda: table(["VLLM", "PACKAGES", "INSTALLED", "USED BY"], rows))
 
 
 @engine.command()
 @click.argument("version")
 @click.option("--device", type=click.Choice(["gpu", "cpu"]), help="At first, what this box has.")
 @with_connection
-def install(call: Invocation, box: Connection, version: str, device: Device | None) -> None:
+def install(
+    invocation: Invocation, connection: Connection, version: str, device: Device | None
+) -> None:
     """Install a version of vLLM beside the others. Nothing that is served changes.
 
     \b
@@ -66,16 +68,14 @@ def install(call: Invocation, box: Connection, version: str, device: Device | No
     from appliance.host.served_models import real_device
     from appliance.registry.orders import EngineChange
 
-    ensure_store(call.home)
-    models.require_admin(box)
-    device, progress = device or real_device(call.home)[0], ProgressLine()
-    try:
-        engine_versions.install(call.home, version, device, progress)
-    finally:
-        progress.clear()
+    ensure_store(invocation.home)
+    models.require_admin(connection)
+    device, progress = device or real_device(invocation.home)[0], ProgressLine()
+    with progress:
+        engine_versions.install(invocation.home, version, device, progress)
     done = EngineChange(version=version, device=device, installed=True)
-    models.note_engine(box, done)
-    call.show(
+    models.note_engine(connection, done)
+    invocation.show(
         done,
         lambda: (
             f"vLLM {version} is installed for the {done.device.upper()}. To move a model to it, "
@@ -88,7 +88,9 @@ def install(call: Invocation, box: Connection, version: str, device: Device | No
 @click.argument("version")
 @click.option("--forget-missing-homes", is_flag=True, help="Even if a deleted home used it.")
 @with_connection
-def remove(call: Invocation, box: Connection, version: str, forget_missing_homes: bool) -> None:
+def remove(
+    invocation: Invocation, connection: Connection, version: str, forget_missing_homes: bool
+) -> None:
     """Remove a version of vLLM that no model version uses, in any of this user's homes.
 
     \b
@@ -99,12 +101,11 @@ def remove(call: Invocation, box: Connection, version: str, forget_missing_homes
     from appliance.host import engine_versions
     from appliance.registry.orders import EngineChange
 
-    models.require_admin(box)
-    progress = ProgressLine()
-    try:
-        engine_versions.remove(call.home, version, progress, forget_missing=forget_missing_homes)
-    finally:
-        progress.clear()
+    models.require_admin(connection)
+    with ProgressLine() as progress:
+        engine_versions.remove(
+            invocation.home, version, progress, forget_missing=forget_missing_homes
+        )
     done = EngineChange(version=version, device="any", installed=False)
-    models.note_engine(box, done)
-    call.show(done, lambda: f"vLLM {version} is removed.")
+    models.note_engine(connection, done)
+    invocation.show(done, lambda: f"vLLM {version} is removed.")

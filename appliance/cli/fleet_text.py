@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 from appliance.cli.common import cell, table
+from appliance.cli.durations import age_text
 
 if TYPE_CHECKING:
     from appliance.fleet.overview import EngineView, PoolView
@@ -51,7 +52,7 @@ def engine_table(engines: Sequence[EngineView]) -> str:
             engine.pool,
             ",".join("?" if index is None else str(index) for index in engine.gpu_indexes) or None,
             engine.state,
-            _age(engine.since),
+            age_text((datetime.now(UTC) - engine.since) // timedelta(seconds=1)),
             engine.pid,
             engine.running,
             engine.waiting,
@@ -67,11 +68,3 @@ def event_line(event: EventView) -> str:
     return cell(
         f"{event.at:%Y-%m-%dT%H:%M:%SZ}  {event.severity:<7}  {event.subject}: {event.message}"
     )
-
-
-def _age(since: datetime) -> str:
-    seconds = max(0, int((datetime.now(UTC) - since).total_seconds()))
-    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length} {unit}"
-    return f"{seconds} s"

@@ -1,6 +1,7 @@
 """GPUs as text."""
 
 from appliance.cli.common import cell, fields, table
+from appliance.cli.durations import age_text
 from appliance.clock import to_datetime
 from appliance.fleet.gpu_views import GpuList, GpuView
 from appliance.fleet.maintenance import UNTIL_IT_ENDS
@@ -37,7 +38,7 @@ def gpu_text(gpu: GpuView) -> str:
         ("Name", gpu.name),
         ("Compute capability", _known(gpu.compute_capability)),
         ("NVLink domain", gpu.domain),
-        ("State", state_of(gpu)),
+        ("State", gpu.state),
         ("Engine", _engine(gpu)),
         ("Health", gpu.health),
         ("GiB used", _memory(gpu)),
@@ -62,15 +63,9 @@ def gpu_text(gpu: GpuView) -> str:
     return fields([*pairs, *(("Note", note) for note in _notes(gpu))])
 
 
-def state_of(gpu: GpuView) -> str:
-    if gpu.standing == "evacuate":
-        return "drained" if gpu.engine is None else "draining"
-    return gpu.standing
-
-
 def _row(gpu: GpuView) -> tuple[object, ...]:
     return (
-        *(gpu.index, gpu.name, gpu.domain, state_of(gpu), _engine(gpu), gpu.health, _memory(gpu)),
+        *(gpu.index, gpu.name, gpu.domain, gpu.state, _engine(gpu), gpu.health, _memory(gpu)),
         _known(gpu.reading.celsius, "{:.0f} °C"),
         _known(gpu.reading.watts, "{:.0f} W"),
         _sources(gpu),
@@ -105,14 +100,7 @@ def _memory(gpu: GpuView) -> str:
 
 def _sources(gpu: GpuView) -> str:
     read = (
-        f"{each.source} {_age(each.age_seconds)} ago{' (stale)' if each.stale else ''}"
+        f"{each.source} {age_text(each.age_seconds)} ago{' (stale)' if each.stale else ''}"
         for each in gpu.sources
     )
     return ", ".join(read) or "nothing yet"
-
-
-def _age(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f} {unit}"
-    return f"{seconds:.0f} s"

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @dry_run_option
 @with_invocation
 def install(
-    call: Invocation,
+    invocation: Invocation,
     models: tuple[str, ...],
     simulate: int | None,
     port: int | None,
@@ -52,7 +52,7 @@ def install(
     steps = installation.steps()
     result = {"plan": [step.what for step in steps], "home": str(layout.home.root)}
     if dry_run:
-        call.show(result | {"done": False}, lambda: plan_text(steps))
+        invocation.show(result | {"done": False}, lambda: plan_text(steps))
         return
     click.echo(plan_text(steps), err=True)
     os.umask(0o022)
@@ -61,7 +61,7 @@ def install(
         carry_out(steps, progress)
     serving = installation.serving
     details = msgspec.structs.asdict(serving) if serving else {}
-    call.show(result | {"done": True} | details, lambda: _text(layout, serving))
+    invocation.show(result | {"done": True} | details, lambda: _text(layout, serving))
 
 
 def _text(layout: Layout, serving: "Serving | None") -> str:

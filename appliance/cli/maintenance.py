@@ -34,15 +34,15 @@ def maintenance() -> None:
 
 @maintenance.command()
 @with_connection
-def show(call: Invocation, box: Connection) -> None:
+def show(invocation: Invocation, connection: Connection) -> None:
     """Show whether the box is in maintenance, and what it is waiting for.
 
     \b
     Example:
       tokenbooth maintenance show
     """
-    seen = calls.show(box)
-    call.show(seen, lambda: _text(seen))
+    seen = calls.show(connection)
+    invocation.show(seen, lambda: _text(seen))
 
 
 @maintenance.command()
@@ -50,7 +50,9 @@ def show(call: Invocation, box: Connection) -> None:
 @_no_wait
 @_timeout
 @with_connection
-def on(call: Invocation, box: Connection, reason: str | None, no_wait: bool, timeout: int) -> None:
+def on(
+    invocation: Invocation, connection: Connection, reason: str | None, no_wait: bool, timeout: int
+) -> None:
     """Refuse new requests with 503, let running ones finish, stop the engines and free the driver.
 
     It lasts through restarts and reboots, until `maintenance off`.
@@ -59,10 +61,10 @@ def on(call: Invocation, box: Connection, reason: str | None, no_wait: bool, tim
     Example:
       tokenbooth maintenance on --reason "driver update"
     """
-    seen = calls.begin(box, reason)
+    seen = calls.begin(connection, reason)
     if not no_wait:
-        seen = _follow(box, seen, "draining", "on", timeout)
-    call.show(seen, lambda: _text(seen))
+        seen = _follow(connection, seen, "draining", "on", timeout)
+    invocation.show(seen, lambda: _text(seen))
 
 
 @maintenance.command()
@@ -70,26 +72,28 @@ def on(call: Invocation, box: Connection, reason: str | None, no_wait: bool, tim
 @_no_wait
 @_timeout
 @with_connection
-def off(call: Invocation, box: Connection, at_once: bool, no_wait: bool, timeout: int) -> None:
+def off(
+    invocation: Invocation, connection: Connection, at_once: bool, no_wait: bool, timeout: int
+) -> None:
     """Start the engines, and take requests again once each pool has a ready one.
 
     \b
     Example:
       tokenbooth maintenance off
     """
-    seen = calls.end(box, at_once=at_once)
+    seen = calls.end(connection, at_once=at_once)
     if not no_wait:
-        seen = _follow(box, seen, "resuming", "off", timeout)
-    call.show(seen, lambda: _text(seen))
+        seen = _follow(connection, seen, "resuming", "off", timeout)
+    invocation.show(seen, lambda: _text(seen))
     if seen.unserved and not (no_wait or at_once):
         raise Unavailable("Not every pool serves. See `tokenbooth doctor` and `tokenbooth status`.")
 
 
 def _follow(
-    box: Connection, seen: Maintenance, passing: State, goal: State, seconds: int
+    connection: Connection, seen: Maintenance, passing: State, goal: State, seconds: int
 ) -> Maintenance:
     progress, deadline = ProgressLine(), time.monotonic() + seconds
-    try:
+    with progress:
         while seen.state == passing:
             if time.monotonic() > deadline:
                 raise Unavailable(
@@ -99,9 +103,7 @@ def _follow(
             time.sleep(_POLL_SECONDS)
             # The next controller carries on.
             with contextlib.suppress(ControllerAway):
-                seen = calls.show(box)
-    finally:
-        progress.clear()
+                seen = calls.show(connection)
     if seen.state != goal:
         raise Conflict("Another order came meanwhile. See `tokenbooth audit`.")
     return seen

@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 @click.option("--profile", multiple=True, metavar="FIELD=VALUE", help="Change how it is served.")
 @with_connection
 def add(
-    call: Invocation,
-    box: Connection,
+    invocation: Invocation,
+    connection: Connection,
     model: str,
     version: str | None,
     accepted: bool,
@@ -65,31 +65,32 @@ def add(
 
     check_version_name(version)
     choices = Choices(profile=dict(map(profile_assignment, profile)), **chosen)
-    ensure_store(call.home)
-    models.require_admin(box)
+    ensure_store(invocation.home)
+    models.require_admin(connection)
     if model in SIMULATED_MODELS:
-        added, path = _add_simulated(box, model, version, choices), None
+        added, path = _add_simulated(connection, model, version, choices), None
     else:
-        progress = ProgressLine()
-        try:
-            added, path = _add_real(box, model, version, choices, accepted, progress)
-        finally:
-            progress.clear()
-    call.show(added, lambda: _outcome(added, path, models.show_model(box, added.name).priced))
+        with ProgressLine() as progress:
+            added, path = _add_real(connection, model, version, choices, accepted, progress)
+    invocation.show(
+        added, lambda: _outcome(added, path, models.show_model(connection, added.name).priced)
+    )
 
 
-def _add_simulated(box: Connection, name: str, version: str | None, given: Choices) -> VersionView:
+def _add_simulated(
+    connection: Connection, name: str, version: str | None, given: Choices
+) -> VersionView:
     from appliance.client import models
     from appliance.registry.adding import Choices
     from appliance.registry.simulated_versions import simulated_version
 
     if version is None or given != Choices(profile=given.profile):
         raise Invalid(f"{name} is simulated. It needs --version, and takes only --profile besides.")
-    return models.add(box, simulated_version(box.home, name, version, given.profile))
+    return models.add(connection, simulated_version(connection.home, name, version, given.profile))
 
 
 def _add_real(
-    box: Connection,
+    connection: Connection,
     typed: str,
     version: str | None,
     choices: Choices,
@@ -105,9 +106,9 @@ def _add_real(
     from appliance.registry.mirror import mirror_model
     from appliance.registry.versions import NewVersion
 
-    device, gpu_bytes = real_device(box.home)
-    with adding_to_cache(box.home):
-        manifest = wanted_manifest(typed, choices, box.home, device, gpu_bytes, progress)
+    device, gpu_bytes = real_device(connection.home)
+    with adding_to_cache(connection.home):
+        manifest = wanted_manifest(typed, choices, connection.home, device, gpu_bytes, progress)
         require_known(manifest.engine_version)
         if not accepted:
             progress.clear()
@@ -120,7 +121,7 @@ def _add_real(
             version=version,
             licence_accepted=True,
         )
-        return models.add(box, new), write_manifest(box.home, mirrored.manifest)
+        return models.add(connection, new), write_manifest(connection.home, mirrored.manifest)
 
 
 def _ask_for_licence(manifest: Manifest) -> None:

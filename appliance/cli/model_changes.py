@@ -18,15 +18,15 @@ from appliance.tenants.tenants import Tier
 @click.command()
 @click.argument("model")
 @with_connection
-def disable(call: Invocation, box: Connection, model: str) -> None:
+def disable(invocation: Invocation, connection: Connection, model: str) -> None:
     """Refuse new requests for a model. Running ones finish, and its engines stay.
 
     \b
     Example:
       tokenbooth model disable sim-chat
     """
-    view = models.admit(box, orders.Admission(model=model, disabled=True))
-    call.show(
+    view = models.admit(connection, orders.Admission(model=model, disabled=True))
+    invocation.show(
         view, lambda: f"{view.name} is disabled, until `tokenbooth model enable {view.name}`."
     )
 
@@ -34,15 +34,15 @@ def disable(call: Invocation, box: Connection, model: str) -> None:
 @click.command()
 @click.argument("model")
 @with_connection
-def enable(call: Invocation, box: Connection, model: str) -> None:
+def enable(invocation: Invocation, connection: Connection, model: str) -> None:
     """Admit requests for a disabled model again.
 
     \b
     Example:
       tokenbooth model enable sim-chat
     """
-    view = models.admit(box, orders.Admission(model=model, disabled=False))
-    call.show(view, lambda: f"{view.name} is enabled, for {audience_text(view)}.")
+    view = models.admit(connection, orders.Admission(model=model, disabled=False))
+    invocation.show(view, lambda: f"{view.name} is enabled, for {audience_text(view)}.")
 
 
 @click.command()
@@ -54,8 +54,8 @@ def enable(call: Invocation, box: Connection, model: str) -> None:
 @click.option("--everyone", is_flag=True, help="Remove the limit.")
 @with_connection
 def limit(
-    call: Invocation,
-    box: Connection,
+    invocation: Invocation,
+    connection: Connection,
     model: str,
     tiers: tuple[Tier, ...],
     tenants: tuple[str, ...],
@@ -71,8 +71,10 @@ def limit(
     """
     if everyone == bool(tiers or tenants):
         raise click.UsageError("Give --tier or --tenant, or else --everyone.")
-    view = models.limit(box, orders.Limit(model=model, to=Audience(tiers=tiers, tenants=tenants)))
-    call.show(view, lambda: f"{view.name} is for {audience_text(view)}.")
+    view = models.limit(
+        connection, orders.Limit(model=model, to=Audience(tiers=tiers, tenants=tenants))
+    )
+    invocation.show(view, lambda: f"{view.name} is for {audience_text(view)}.")
 
 
 @click.command()
@@ -80,7 +82,9 @@ def limit(
 @click.argument("model", required=False)
 @click.option("--remove", is_flag=True, help="Remove the alias.")
 @with_connection
-def alias(call: Invocation, box: Connection, name: str, model: str | None, remove: bool) -> None:
+def alias(
+    invocation: Invocation, connection: Connection, name: str, model: str | None, remove: bool
+) -> None:
     """Give a model another name, or point an alias at another model.
 
     \b
@@ -91,10 +95,10 @@ def alias(call: Invocation, box: Connection, name: str, model: str | None, remov
     if remove == (model is not None):
         raise click.UsageError("Give the model that the alias is for, or else --remove.")
     if model is None:
-        view = models.unalias(box, orders.AliasRemoval(name))
+        view = models.unalias(connection, orders.AliasRemoval(name))
     else:
-        view = models.alias(box, Alias(alias=name, model=model))
-    call.show(view, lambda: f"'{name}' is {'no longer' if remove else 'now'} {view.name}.")
+        view = models.alias(connection, Alias(alias=name, model=model))
+    invocation.show(view, lambda: f"'{name}' is {'no longer' if remove else 'now'} {view.name}.")
 
 
 @click.command()
@@ -103,7 +107,11 @@ def alias(call: Invocation, box: Connection, name: str, model: str | None, remov
 @click.option("--cancel", is_flag=True, help="Take the deprecation back.")
 @with_connection
 def deprecate(
-    call: Invocation, box: Connection, model: str, sunset: datetime | None, cancel: bool
+    invocation: Invocation,
+    connection: Connection,
+    model: str,
+    sunset: datetime | None,
+    cancel: bool,
 ) -> None:
     """Set the date on which a version is retired, and tell tenants in each answer.
 
@@ -113,22 +121,22 @@ def deprecate(
     """
     if cancel == (sunset is not None):
         raise click.UsageError("Give --sunset, or else --cancel.")
-    view = models.deprecate(box, orders.Deprecation(model=model, sunset_at=sunset))
+    view = models.deprecate(connection, orders.Deprecation(model=model, sunset_at=sunset))
     until = f" It will be retired at {moment_text(view.sunset_at)}." if sunset else ""
-    call.show(view, lambda: f"{view.name}@{view.version} is {view.state}.{until}")
+    invocation.show(view, lambda: f"{view.name}@{view.version} is {view.state}.{until}")
 
 
 @click.command()
 @click.argument("model", metavar="NAME[@VERSION]")
 @click.option("--force", is_flag=True, help="Even if tenants depend on it.")
 @with_connection
-def retire(call: Invocation, box: Connection, model: str, force: bool) -> None:
+def retire(invocation: Invocation, connection: Connection, model: str, force: bool) -> None:
     """End a version now. Its running requests finish, and then its engines stop.
 
     \b
     Example:
       tokenbooth model retire sim-chat@v2
     """
-    view = models.retire(box, orders.Retirement(model=model, force=force))
+    view = models.retire(connection, orders.Retirement(model=model, force=force))
     files = "" if view.manifest.engine == "simulator" else " `tokenbooth model gc` frees its files."
-    call.show(view, lambda: f"{view.name}@{view.version} is retired.{files}")
+    invocation.show(view, lambda: f"{view.name}@{view.version} is retired.{files}")

@@ -22,7 +22,7 @@ from appliance.store.database import Store
 @click.argument("model", metavar="NAME[@VERSION]")
 @click.option("--repair", is_flag=True, help="Fetch what is missing or damaged again.")
 @with_connection
-def verify(call: Invocation, box: Connection, model: str, repair: bool) -> None:
+def verify(invocation: Invocation, connection: Connection, model: str, repair: bool) -> None:
     """Read a model's files, and compare each with its digest. A bare name checks every version.
 
     \b
@@ -30,41 +30,41 @@ def verify(call: Invocation, box: Connection, model: str, repair: bool) -> None:
       tokenbooth model verify Qwen/Qwen3-8B --repair
     """
     progress = ProgressLine()
-    with Store(call.home.store) as store:
+    with Store(invocation.home.store) as store:
         versions = _versions(store, model)
-        try:
+        with progress:
             for version in versions:
                 if repair:
-                    models.require_admin(box)
-                    with adding_to_cache(call.home):
-                        restore_files(call.home, store, version, progress, repair=True)
+                    models.require_admin(connection)
+                    with adding_to_cache(invocation.home):
+                        restore_files(invocation.home, store, version, progress, repair=True)
                 else:
                     _verify(version, progress)
-        finally:
-            progress.clear()
     sound = [
         {"name": v.name, "version": v.version, "files": len(v.manifest.files)} for v in versions
     ]
     lines = [f"{v.label}: all {len(v.manifest.files)} files are sound." for v in versions]
-    call.show(sound, lambda: "\n".join(lines))
+    invocation.show(sound, lambda: "\n".join(lines))
 
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
 @click.option("--forget-missing-homes", is_flag=True, help="Free what deleted homes used, too.")
 @with_connection
-def gc(call: Invocation, box: Connection, dry_run: bool, forget_missing_homes: bool) -> None:
+def gc(
+    invocation: Invocation, connection: Connection, dry_run: bool, forget_missing_homes: bool
+) -> None:
     """Free the model files that no version uses, in this home or another of this user's.
 
     \b
     Example:
       tokenbooth model gc --dry-run
     """
-    models.require_admin(box)
-    done = collect(call.home, dry_run=dry_run, forget_missing=forget_missing_homes)
+    models.require_admin(connection)
+    done = collect(invocation.home, dry_run=dry_run, forget_missing=forget_missing_homes)
     if done.freed_files and not dry_run:
-        models.note_collection(box, done)
-    call.show(done, lambda: _collected(done))
+        models.note_collection(connection, done)
+    invocation.show(done, lambda: _collected(done))
 
 
 def _versions(store: Store, typed: str) -> list[Version]:

@@ -48,8 +48,8 @@ _INDENT = " " * 26
 @click.option("--override", metavar="REASON", help="Go live with no checks. This is audited.")
 @with_connection
 def gate(
-    call: Invocation,
-    box: Connection,
+    invocation: Invocation,
+    connection: Connection,
     model: str,
     report: bool,
     cancel: bool,
@@ -73,36 +73,40 @@ def gate(
     if report + cancel + (override is not None) + bool(given(chosen)) > 1:
         raise click.UsageError("--report, --cancel and --override each go with no other option.")
     if cancel or override is not None:
-        ended = gates.cancel(box, model) if cancel else gates.override(box, model, str(override))
-        call.show(ended, lambda: cell(ended.note))
+        ended = (
+            gates.cancel(connection, model)
+            if cancel
+            else gates.override(connection, model, str(override))
+        )
+        invocation.show(ended, lambda: cell(ended.note))
     elif report:
-        _follow(call, box, gates.latest_report(box, model))
+        _follow(invocation, connection, gates.latest_report(connection, model))
     else:
-        run = gates.start(box, Start(model=model, **chosen))
+        run = gates.start(connection, Start(model=model, **chosen))
         try:
-            if not models.show_model(box, run.model).priced:
+            if not models.show_model(connection, run.model).priced:
                 warning = f"{run.model} has no price, which the last check needs. Set it meanwhile."
                 click.echo(f"tokenbooth: {cell(warning)}", err=True)
-            passed = _follow(call, box, run).state == "passed"
+            passed = _follow(invocation, connection, run).state == "passed"
         except KeyboardInterrupt:
-            click.echo(cell(gates.cancel(box, run.label).note), err=True)
+            click.echo(cell(gates.cancel(connection, run.label).note), err=True)
             sys.exit(130)
         if not passed:
             sys.exit(1)
 
 
-def _follow(call: Invocation, box: Connection, run: Report) -> Report:
+def _follow(invocation: Invocation, connection: Connection, run: Report) -> Report:
     """With --json the checks go to standard error as they end, and the report comes last."""
     progress, shown, watched = ProgressLine(), 0, run.ended_at is None
 
     def say(text: str) -> None:
         progress.clear()
-        if watched or not call.as_json:
-            click.echo(text, err=call.as_json)
+        if watched or not invocation.as_json:
+            click.echo(text, err=invocation.as_json)
 
     kind = " (simulated)" * run.simulated
     say(cell(f"Gate of {run.label}{kind}, by {run.started_by} at {moment_text(run.started_at)}"))
-    try:
+    with progress:
         while True:
             for finding in run.checks[shown:]:
                 say(_finding_text(finding))
@@ -112,21 +116,19 @@ def _follow(call: Invocation, box: Connection, run: Report) -> Report:
             if run.ended_at is not None:
                 break
             progress(run.note)
-            run = _later(box, run)
-    finally:
-        progress.clear()
-    call.show(run, lambda: _ending(run))
+            run = _later(connection, run)
+    invocation.show(run, lambda: _ending(run))
     return run
 
 
-def _later(box: Connection, run: Report) -> Report:
+def _later(connection: Connection, run: Report) -> Report:
     from appliance.client import gates
 
     deadline = time.monotonic() + _AWAY_SECONDS
     while True:
         time.sleep(_POLL_SECONDS)
         try:
-            return gates.report_of_run(box, run.id)
+            return gates.report_of_run(connection, run.id)
         except Unavailable:
             if time.monotonic() > deadline:
                 raise

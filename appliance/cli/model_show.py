@@ -15,14 +15,14 @@ from appliance.registry.views import ModelView, VersionView
     "--all", "everything", is_flag=True, help="Retired versions too. JSON always has them."
 )
 @with_connection
-def list_models(call: Invocation, box: Connection, everything: bool) -> None:
+def list_models(invocation: Invocation, connection: Connection, everything: bool) -> None:
     """List the models and their versions. The champion is the one that answers for its name.
 
     \b
     Example:
       tokenbooth model list
     """
-    found = models.list_models(box)
+    found = models.list_models(connection)
     rows = [
         (
             model.name,
@@ -38,20 +38,20 @@ def list_models(call: Invocation, box: Connection, everything: bool) -> None:
     ]
     headings = ["MODEL", "VERSION", "STATE", ">ENGINES", "FOR", "ALIASES"]
     none = "There is no model. Add one with `tokenbooth model add`."
-    call.show(found, lambda: table(headings, rows) if rows else none)
+    invocation.show(found, lambda: table(headings, rows) if rows else none)
 
 
 @click.command()
 @click.argument("model", metavar="NAME[@VERSION]")
 @with_connection
-def show(call: Invocation, box: Connection, model: str) -> None:
+def show(invocation: Invocation, connection: Connection, model: str) -> None:
     """Show a model and its versions. For one version, the digests of its files too.
 
     \b
     Example:
       tokenbooth model show sim-chat@simulated
     """
-    found = models.show_model(box, model)
+    found = models.show_model(connection, model)
     about: list[tuple[str, object]] = [
         ("Model", found.name),
         ("Champion", found.champion or "none: tenants get a 404"),
@@ -60,7 +60,7 @@ def show(call: Invocation, box: Connection, model: str) -> None:
         ("Price", "see `tokenbooth price list`" if found.priced else "not set"),
     ]
     blocks = [about, *(_facts(each, digests="@" in model) for each in found.versions)]
-    call.show(found, lambda: "\n\n".join(map(fields, blocks)))
+    invocation.show(found, lambda: "\n\n".join(map(fields, blocks)))
 
 
 def audience_text(model: ModelView) -> str:

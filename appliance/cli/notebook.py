@@ -16,7 +16,7 @@ from appliance.cli.common import Invocation, with_invocation
 @click.option("--copy-only", is_flag=True, help="Do not start JupyterLab.")
 @with_invocation
 def notebook(
-    call: Invocation, folder: Path, port: int | None, no_browser: bool, copy_only: bool
+    invocation: Invocation, folder: Path, port: int | None, no_browser: bool, copy_only: bool
 ) -> None:
     """Copy the notebooks to FOLDER, and open them in JupyterLab on loopback.
 
@@ -36,12 +36,12 @@ def notebook(
     copied = copy_notebooks(folder)
     kinds = {"new": copied.new, "updated": copied.updated, "kept as you left them": copied.edited}
     counts = ", ".join(f"{len(names)} {kind}" for kind, names in kinds.items() if names)
-    call.show(copied, lambda: f"Notebooks in {copied.folder}: {counts or 'all up to date'}.")
+    invocation.show(copied, lambda: f"Notebooks in {copied.folder}: {counts or 'all up to date'}.")
     if not copy_only:
         sys.stdout.flush()
         # The stock kernel is whichever `python` comes first.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-        environment = os.environ | {"TOKENBOOTH_HOME": str(call.home.root), "PATH": path}
+        environment = os.environ | {"TOKENBOOTH_HOME": str(invocation.home.root), "PATH": path}
         context = click.get_current_context()
         if context.params["home"] or context.meta.get("home"):
             environment.pop("TOKENBOOTH_URL", None)

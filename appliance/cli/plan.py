@@ -79,7 +79,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--tokens-per-second", type=_COUNT, metavar="N", help="What one engine sells.")
 @with_invocation
 def plan(
-    call: Invocation, model: str, gpu: str | None, gpu_bytes: int | None, **terms: object
+    invocation: Invocation, model: str, gpu: str | None, gpu_bytes: int | None, **terms: object
 ) -> None:
     """Estimate whether a model fits, how many sequences it holds, and where it breaks even.
 
@@ -101,13 +101,11 @@ def plan(
     asked, progress = msgspec.convert(terms, Question), ProgressLine()
     if asked.gpu_hour_nano is None and (asked.price_nano is not None or asked.tokens_per_second):
         raise click.UsageError("A break-even needs --gpu-hour-cost too.")
-    kinds = _hardware(call.home, gpu, gpu_bytes)
-    try:
-        found = find_model(model, call.home, progress)
-    finally:
-        progress.clear()
+    kinds = _hardware(invocation.home, gpu, gpu_bytes)
+    with progress:
+        found = find_model(model, invocation.home, progress)
     answer = make_plan(found, kinds, asked)
-    call.show(answer, lambda: plan_text(answer))
+    invocation.show(answer, lambda: plan_text(answer))
 
 
 def _hardware(home: Home, name: str | None, memory_bytes: int | None) -> list["Hardware"]:

@@ -1,21 +1,20 @@
 """`tokenbooth pool`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import msgspec
 
-from appliance.cli.common import Invocation, cell, fields, with_invocation
-from appliance.cli.fleet_text import REPORT_SECONDS, engine_table, pool_state, pool_table
+from appliance.cli.admin import with_brief_connection, with_connection
+from appliance.cli.common import Invocation, cell, fields
+from appliance.cli.fleet_text import engine_table, pool_state, pool_table
+from appliance.client import fleet
+from appliance.client.connection import Connection
 from appliance.errors import Invalid
 from appliance.fleet.pool_orders import NewPool, PoolChange, Restart
-
-if TYPE_CHECKING:
-    from appliance.client.connection import Connection
-    from appliance.fleet.reports import EngineLog, PoolReport
+from appliance.fleet.reports import EngineLog, PoolReport
+from appliance.registry.profile_changes import profile_text
 
 _REPLICAS = click.IntRange(0, 1024)
 _allow_downtime = click.option(
@@ -36,35 +35,29 @@ def pool() -> None:
 
 
 @pool.command("list")
-@with_invocation
-def list_pools(invocation: Invocation) -> None:
+@with_brief_connection
+def list_pools(invocation: Invocation, connection: Connection) -> None:
     """List the pools, and why any has fewer engines than it wants.
 
     \b
     Example:
       tokenbooth pool list
     """
-    from appliance.client import fleet
-
-    with _connect(invocation, REPORT_SECONDS) as box:
-        pools = fleet.list_pools(box)
+    pools = fleet.list_pools(connection)
     invocation.show(pools, lambda: pool_table(pools))
 
 
 @pool.command()
 @click.argument("name")
-@with_invocation
-def show(invocation: Invocation, name: str) -> None:
+@with_brief_connection
+def show(invocation: Invocation, connection: Connection, name: str) -> None:
     """Show a pool, its serving profile and its engines.
 
     \b
     Example:
       tokenbooth pool show sim-chat
     """
-    from appliance.client import fleet
-
-    with _connect(invocation, REPORT_SECONDS) as box:
-        report = fleet.show_pool(box, name)
+    report = fleet.show_pool(connection, name)
     invocation.show(report, lambda: f"{_describe(report)}\n\n{engine_table(report.engines)}")
 
 
@@ -86,9 +79,10 @@ def show(invocation: Invocation, name: str) -> None:
     help="Change the serving profile, engine by engine. FIELD= goes back to the manifest's.",
 )
 @_allow_downtime
-@with_invocation
+@with_connection
 def set_pool(
     invocation: Invocation,
+    connection: Connection,
     name: str,
     schedule: tuple[str, ...],
     profile: tuple[str, ...],
@@ -107,15 +101,15 @@ def set_pool(
         raise Invalid("Nothing to change. Give --min, --max, --weight, --schedule or --profile.")
     if change.weight is not None and not 0 < change.weight < float("inf"):
         raise Invalid("A pool's weight must be a number above 0.")
-    report = _change(invocation, name, change)
+    report = fleet.change_pool(connection, name, change)
     invocation.show(report, lambda: _describe(report))
 
 
 @pool.command()
 @click.argument("name")
 @click.argument("replicas", type=_REPLICAS)
-@with_invocation
-def scale(invocation: Invocation, name: str, replicas: int) -> None:
+@with_connection
+def scale(invocation: Invocation, connection: Connection, name: str, replicas: int) -> None:
     """Hold a pool at a number of replicas, by setting its minimum and its maximum.
 
     Engines that are no longer needed finish their streams first.
@@ -124,7 +118,9 @@ def scale(invocation: Invocation, name: str, replicas: int) -> None:
     Example:
       tokenbooth pool scale sim-chat 3
     """
-    report = _change(invocation, name, PoolChange(min_replicas=replicas, max_replicas=replicas))
+    report = fleet.change_pool(
+        connection, name, PoolChange(min_replicas=replicas, max_replicas=replicas)
+    )
     invocation.show(
         report,
         lambda: cell(
@@ -138,19 +134,22 @@ def scale(invocation: Invocation, name: str, replicas: int) -> None:
 @click.argument("name")
 @_allow_downtime
 @click.option("--new-golden", is_flag=True, help="Record the golden prompt's answer anew.")
-@with_invocation
-def restart(invocation: Invocation, name: str, allow_downtime: bool, new_golden: bool) -> None:
+@with_connection
+def restart(
+    invocation: Invocation,
+    connection: Connection,
+    name: str,
+    allow_downtime: bool,
+    new_golden: bool,
+) -> None:
     """Replace a pool's engines one by one, and let a failed pool try again.
 
     \b
     Example:
       tokenbooth pool restart sim-chat
     """
-    from appliance.client import fleet
-
     order = Restart(allow_downtime=allow_downtime, new_golden=new_golden)
-    with _connect(invocation) as box:
-        report = fleet.restart_pool(box, name, order)
+    report = fleet.restart_pool(connection, name, order)
     invocation.show(
         report,
         lambda: cell(f"Restarting {name}. Follow it with: tokenbooth pool show {name}"),
@@ -161,8 +160,10 @@ def restart(invocation: Invocation, name: str, allow_downtime: bool, new_golden:
 @click.argument("name")
 @click.option("--engine", type=click.IntRange(1, 2**62), help="One engine, even if it has ended.")
 @click.option("-n", "--lines", type=click.IntRange(1, 10_000), default=40, help="Of each (40).")
-@with_invocation
-def logs(invocation: Invocation, name: str, engine: int | None, lines: int) -> None:
+@with_brief_connection
+def logs(
+    invocation: Invocation, connection: Connection, name: str, engine: int | None, lines: int
+) -> None:
     """Print the logs of a pool's live engines, and of the last that ended.
 
     Once an engine serves, the text of its messages is withheld, since it can quote a request.
@@ -171,10 +172,7 @@ def logs(invocation: Invocation, name: str, engine: int | None, lines: int) -> N
     Example:
       tokenbooth pool logs sim-chat --lines 100
     """
-    from appliance.client import fleet
-
-    with _connect(invocation, REPORT_SECONDS) as box:
-        found = fleet.pool_logs(box, name, engine, lines)
+    found = fleet.pool_logs(connection, name, engine, lines)
     invocation.show(found, lambda: _logs(found))
 
 
@@ -183,49 +181,30 @@ def logs(invocation: Invocation, name: str, engine: int | None, lines: int) -> N
 @click.option("--tenant", required=True, help="The one tenant that it serves.")
 @click.option("--min", "min_replicas", type=_REPLICAS, default=1, help="1 unless given.")
 @click.option("--max", "max_replicas", type=_REPLICAS, help="The minimum unless given.")
-@with_invocation
-def add(invocation: Invocation, **terms: Any) -> None:
+@with_connection
+def add(invocation: Invocation, connection: Connection, **terms: Any) -> None:
     """Give a tenant a dedicated pool of a model that the box serves.
 
     \b
     Example:
       tokenbooth pool add sim-chat --tenant acme --min 1 --max 2
     """
-    from appliance.client import fleet
-
-    with _connect(invocation) as box:
-        report = fleet.add_pool(box, NewPool(**terms))
+    report = fleet.add_pool(connection, NewPool(**terms))
     invocation.show(report, lambda: _describe(report))
 
 
 @pool.command()
 @click.argument("name")
-@with_invocation
-def remove(invocation: Invocation, name: str) -> None:
+@with_connection
+def remove(invocation: Invocation, connection: Connection, name: str) -> None:
     """Remove a dedicated pool. Its engines finish their streams first.
 
     \b
     Example:
       tokenbooth pool remove sim-chat:acme
     """
-    from appliance.client import fleet
-
-    with _connect(invocation) as box:
-        fleet.remove_pool(box, name)
+    fleet.remove_pool(connection, name)
     invocation.show({"name": name, "removed": True}, lambda: cell(f"Removed {name}."))
-
-
-def _connect(invocation: Invocation, timeout: float = 60) -> Connection:
-    from appliance.client.connection import Connection
-
-    return Connection(invocation.home, timeout=timeout)
-
-
-def _change(invocation: Invocation, name: str, change: PoolChange) -> PoolReport:
-    from appliance.client import fleet
-
-    with _connect(invocation) as box:
-        return fleet.change_pool(box, name, change)
 
 
 def profile_assignment(text: str) -> tuple[str, object]:
@@ -240,8 +219,6 @@ def profile_assignment(text: str) -> tuple[str, object]:
 
 
 def _describe(report: PoolReport) -> str:
-    from appliance.registry.profile_changes import profile_text
-
     cold_start = report.cold_start_seconds
     pairs = [
         ("pool", report.name),

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import time
+from typing import Self
 
 from appliance.cli.common import cell
 
@@ -18,6 +19,12 @@ class ProgressLine:
         self._on_terminal = sys.stderr.isatty()
         self._step = ""
         self._printed = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
 
     def __call__(self, text: str) -> None:
         now = time.monotonic()

@@ -80,10 +80,8 @@ def _prove(invocation: Invocation, connection: Connection, page: Path, order: Or
 
     make_signing_key(invocation.home)
     key, progress = signing.read_key(invocation.home), ProgressLine()
-    try:
+    with progress:
         report = gather(connection, order, progress)
-    finally:
-        progress.clear()
     data = page.with_suffix(".json")
     page.write_bytes(documents.as_html(report, key))
     data.write_bytes(documents.as_json(report, key))

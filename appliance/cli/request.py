@@ -25,28 +25,28 @@ def request() -> None:
     "--limit", type=click.IntRange(1, 10_000), default=100, show_default=True, help="How many."
 )
 @with_connection
-def list_(invocation: Invocation, box: Connection, tenant: str | None, limit: int) -> None:
+def list_(invocation: Invocation, connection: Connection, tenant: str | None, limit: int) -> None:
     """List the requests that run or wait, oldest first.
 
     \b
     Example:
       tokenbooth request list --tenant acme
     """
-    running = requests.list_running(box, tenant, limit)
+    running = requests.list_running(connection, tenant, limit)
     invocation.show(running, lambda: _table(running, limit))
 
 
 @request.command()
 @click.argument("request_id")
 @with_connection
-def cancel(invocation: Invocation, box: Connection, request_id: str) -> None:
+def cancel(invocation: Invocation, connection: Connection, request_id: str) -> None:
     """End a running request. Its client gets the error `request_cancelled`.
 
     \b
     Example:
       tokenbooth request cancel 0193f2a1-7c4e-7b10-9d52-3e8a6f1c0b77
     """
-    cancelled = requests.cancel_request(box, request_id)
+    cancelled = requests.cancel_request(connection, request_id)
     invocation.show(
         cancelled, lambda: cell(f"Cancelled request {cancelled.id} of {cancelled.tenant}.")
     )

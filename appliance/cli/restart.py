@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @with_invocation
-def restart(call: Invocation) -> None:
+def restart(invocation: Invocation) -> None:
     """Restart the gateway and the controller with the settings as they are now.
 
     No connection is refused and no stream is cut: the old gateway finishes its requests beside the
@@ -28,8 +28,8 @@ def restart(call: Invocation) -> None:
     """
     from appliance.host import restarts
 
-    home, progress = call.home, ProgressLine()
-    try:
+    home, progress = invocation.home, ProgressLine()
+    with progress:
         if is_service(home):
             from appliance.host.service.restarting import restart_service
             from appliance.host.service.steps import changing_the_service
@@ -45,9 +45,7 @@ def restart(call: Invocation) -> None:
                 f"No box is running in {home.root}. Start it with `tokenbooth up`, "
                 "or name another home with --home."
             )
-    finally:
-        progress.clear()
-    call.show(done, lambda: restart_text(done))
+    invocation.show(done, lambda: restart_text(done))
 
 
 def restart_text(done: "Restarted") -> str:

@@ -1,19 +1,13 @@
-"""What `sql` and `usage` share: where a query runs, and how its result is printed or written."""
+"""What `sql` and `usage` share: where a query runs, and where its result goes."""
 
-import csv
 import functools
-import itertools
-import json
-import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import date, datetime
-from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,7 +15,8 @@ from appliance.analytics import duck
 from appliance.analytics.remote import write_exactly
 from appliance.analytics.views import open_usage
 from appliance.cli.admin import with_connection
-from appliance.cli.common import Invocation, table
+from appliance.cli.common import Invocation
+from appliance.cli.result_forms import PRINTERS
 from appliance.client.connection import Connection
 from appliance.client.usage import run_query
 from appliance.errors import Conflict, Invalid
@@ -29,11 +24,7 @@ from appliance.errors import Conflict, Invalid
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation as Relation
 
-_TABLE_ROWS = 1000
 _ENDINGS = (".parquet", ".csv", ".json")
-# Python would need pytz for the first, and gives a month as 30 days.
-_PLAIN_TYPES = {"TIMESTAMP WITH TIME ZONE": "TIMESTAMP", "INTERVAL": "VARCHAR"}
-_NUMBERS = ("INT", "DOUBLE", "FLOAT", "DECIMAL")
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ class Answerer:
         if (relation := self.run(sql)) is None:
             click.echo("[]" if self.form == "json" else "Done. That gave no result.")
         elif self.output is None:
-            _PRINTERS[self.form](relation, sys.stdout)
+            PRINTERS[self.form](relation, sys.stdout)
         else:
             self._write(relation, self.output)
 
@@ -58,7 +49,7 @@ class Answerer:
                 if self.form == "parquet":
                     write_exactly(relation, draft)
                 else:
-                    _PRINTERS[self.form](relation, file)
+                    PRINTERS[self.form](relation, file)
             draft.replace(output)
         except OSError as error:
             raise Invalid(f"Cannot write {output} ({error.strerror}). Choose another.") from error
@@ -128,74 +119,3 @@ def _form(as_json: bool, as_csv: bool, output: Path | None, overwrite: bool) -> 
     if output.exists() and not overwrite:
         raise Conflict(f"{output} exists. Choose another name, or pass --overwrite.")
     return output.suffix.lower()[1:]
-
-
-def _rows(relation: "Relation") -> Iterator[tuple[Any, ...]]:
-    """The first are fetched at once, so that most failures come before anything is printed."""
-    kinds = [duck.retyped(str(kind), _PLAIN_TYPES) for kind in relation.types]
-    if kinds != [str(kind) for kind in relation.types]:
-        relation = relation.project(", ".join(f"#{n}::{kind}" for n, kind in enumerate(kinds, 1)))
-    rows = iter(relation.iter_rows())
-    return itertools.chain(list(itertools.islice(rows, _TABLE_ROWS)), rows)
-
-
-def _text(value: object) -> str | None:
-    match value:
-        case None:
-            return None
-        case datetime():
-            return f"{value.isoformat()}Z"
-        case Decimal():
-            return format(value, "f")
-        case bool() | list() | dict():
-            return _json(value)
-    return value.isoformat() if isinstance(value, date) else str(value)
-
-
-def _json(value: object) -> str:
-    """By hand, so that a decimal is a number with all its digits."""
-    match value:
-        case dict():
-            pairs = (f"{json.dumps(str(name))}: {_json(item)}" for name, item in value.items())
-            return f"{{{', '.join(pairs)}}}"
-        case list() | tuple():
-            return f"[{', '.join(map(_json, value))}]"
-        case Decimal():
-            return format(value, "f")
-        case float() if not math.isfinite(value):
-            return "null"
-        case None | bool() | int() | float():
-            return json.dumps(value)
-    return json.dumps(_text(value))
-
-
-def _print_json(relation: "Relation", file: TextIO) -> None:
-    names: list[str] = []
-    for name in relation.columns:
-        names.append(f"{name}_{len(names) + 1}" if name in names else name)
-    rows, lead = _rows(relation), "[\n  "
-    for row in rows:
-        file.write(lead + _json(dict(zip(names, row, strict=True))))
-        lead = ",\n  "
-    file.write("[]\n" if lead.startswith("[") else "\n]\n")
-
-
-def _print_csv(relation: "Relation", file: TextIO) -> None:
-    rows, writer = _rows(relation), csv.writer(file, lineterminator="\n")
-    writer.writerow(relation.columns)
-    writer.writerows(map(_text, row) for row in rows)
-
-
-def _print_table(relation: "Relation", file: TextIO) -> None:
-    rows = [[_text(value) for value in row] for row in _rows(relation.limit(_TABLE_ROWS + 1))]
-    headings = [
-        ">" * (any(word in str(kind) for word in _NUMBERS) and kind.id != "struct") + name
-        for name, kind in zip(relation.columns, relation.types, strict=True)
-    ]
-    click.echo(table(headings, rows[:_TABLE_ROWS]), file)
-    if len(rows) > _TABLE_ROWS:
-        note = f"These are the first {_TABLE_ROWS:,} rows. --csv, --json and --output give all."
-        click.echo(note, err=True)
-
-
-_PRINTERS = {"table": _print_table, "csv": _print_csv, "json": _print_json}

@@ -14,7 +14,7 @@ from appliance.errors import Invalid
 
 @click.command()
 @with_connection
-def tui(invocation: Invocation, box: Connection) -> None:
+def tui(invocation: Invocation, connection: Connection) -> None:
     """Open the operator's screen: health, pools, tenants, SLOs and GPUs. `?` lists its keys.
 
     With --json it prints the overview's snapshot once instead.
@@ -24,7 +24,7 @@ def tui(invocation: Invocation, box: Connection) -> None:
       tokenbooth tui
     """
     if invocation.as_json:
-        invocation.show(screens.overview(box), str)
+        invocation.show(screens.overview(connection), str)
         return
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Invalid(
@@ -37,6 +37,6 @@ def tui(invocation: Invocation, box: Connection) -> None:
 
     gc.freeze()
     gc.enable()
-    screen = OperatorScreen(box)
+    screen = OperatorScreen(connection)
     screen.run()
     sys.exit(screen.return_code)

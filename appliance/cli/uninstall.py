@@ -16,7 +16,9 @@ from appliance.errors import Invalid
 @root_option
 @dry_run_option
 @with_invocation
-def uninstall(call: Invocation, purge: bool, yes: bool, root: str | None, dry_run: bool) -> None:
+def uninstall(
+    invocation: Invocation, purge: bool, yes: bool, root: str | None, dry_run: bool
+) -> None:
     """Drain and remove the service. Its data stays, and a later install takes it up.
 
     \b
@@ -28,12 +30,12 @@ def uninstall(call: Invocation, purge: bool, yes: bool, root: str | None, dry_ru
 
     layout = layout_at(root)
     if not uninstalling.has_anything(layout, purge=purge):
-        call.show({"plan": [], "done": not dry_run}, lambda: "The service is not installed.")
+        invocation.show({"plan": [], "done": not dry_run}, lambda: "The service is not installed.")
         return
     steps = uninstalling.steps(layout, purge=purge)
     result = {"plan": [step.what for step in steps], "done": not dry_run}
     if dry_run:
-        call.show(result, lambda: plan_text(steps))
+        invocation.show(result, lambda: plan_text(steps))
         return
     click.echo(plan_text(steps), err=True)
     with changing_the_service(layout):
@@ -44,4 +46,6 @@ def uninstall(call: Invocation, purge: bool, yes: bool, root: str | None, dry_ru
         carry_out(steps, ProgressLine())
     kept = [layout.backups] if purge else [*uninstalling.data_folders(layout), layout.backups]
     names = [str(path) for path in kept if path.exists()]
-    call.show(result | {"kept": names}, lambda: f"Removed. Kept: {', '.join(names) or 'nothing'}.")
+    invocation.show(
+        result | {"kept": names}, lambda: f"Removed. Kept: {', '.join(names) or 'nothing'}."
+    )

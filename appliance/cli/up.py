@@ -38,7 +38,11 @@ if TYPE_CHECKING:
 )
 @with_invocation
 def up(
-    call: Invocation, models: tuple[str, ...], port: int | None, simulate: int | None, replace: bool
+    invocation: Invocation,
+    models: tuple[str, ...],
+    port: int | None,
+    simulate: int | None,
+    replace: bool,
 ) -> None:
     """Run the box in the foreground, until Ctrl-C.
 
@@ -58,7 +62,7 @@ def up(
     from appliance.host.processes import forbid_core_dumps
     from appliance.host.settings import load_settings
 
-    home, progress, stop = call.home, ProgressLine(), _StopSignals()
+    home, progress, stop = invocation.home, ProgressLine(), _StopSignals()
     if is_service(home):
         raise Conflict(
             f"{home.root} belongs to the service. Start that with `systemctl start {TARGET}`, "
@@ -73,16 +77,14 @@ def up(
         held = claims.enter_context(closing(Port(port, settings)))
         check_admin_port(settings.network)
         check_certificate(home, settings.network)
-        try:
+        with progress:
             prepared = prepare_box(
                 home, settings, models, simulate, progress, replace=replace, say=progress.say
             )
             # The first run takes minutes, in which the port may have been taken.
             check_port(held.number, settings.network.address)
             stop.interrupting = False
-            _serve(call, settings, prepared, held, progress, stop)
-        finally:
-            progress.clear()
+            _serve(invocation, settings, prepared, held, progress, stop)
     progress.say("Stopped.")
 
 
@@ -120,7 +122,7 @@ def _claim(home: Home) -> Lock:
 
 
 def _serve(
-    call: Invocation,
+    invocation: Invocation,
     settings: "Settings",
     prepared: "Prepared",
     port: "Port",
@@ -132,7 +134,7 @@ def _serve(
     from appliance.store.database import Store
     from appliance.tenants.first_run import first_tenant
 
-    home = call.home
+    home = invocation.home
     with Store(home.store) as store:
         home.prepare_sockets()
         supervisor = Supervisor(home, settings, store, port, lambda: stop.count)
@@ -155,7 +157,7 @@ def _serve(
                 credit_nano=first.credit_nano if first else None,
             )
             progress.clear()
-            call.show(box, lambda: welcome_text(box, default_home=home == Home.find()))
+            invocation.show(box, lambda: welcome_text(box, default_home=home == Home.find()))
             if closed := closed_note(store):
                 progress.say(closed)
             supervisor.keep_running(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.argument("source", required=False)
 @click.option("--rollback", is_flag=True, help="Go back to the release before. No charge is lost.")
 @with_invocation
-def upgrade(call: Invocation, source: str | None, rollback: bool) -> None:
+def upgrade(invocation: Invocation, source: str | None, rollback: bool) -> None:
     """Move the installed service to another release, without cutting a stream.
 
     SOURCE is what pip takes: a wheel, a folder, a git+ URL or a requirement. It is installed beside
@@ -36,15 +36,12 @@ def upgrade(call: Invocation, source: str | None, rollback: bool) -> None:
     layout, progress = Layout(), ProgressLine()
     wanted = None if source is None else upgrading.checked_source(source)
     layout.require_installed()
-    try:
-        with changing_the_service(layout):
-            if wanted is None:
-                done = upgrading.roll_back(layout, progress)
-            else:
-                done = upgrading.upgrade(layout, wanted, progress)
-    finally:
-        progress.clear()
-    call.show(done, lambda: _text(done))
+    with progress, changing_the_service(layout):
+        if wanted is None:
+            done = upgrading.roll_back(layout, progress)
+        else:
+            done = upgrading.upgrade(layout, wanted, progress)
+    invocation.show(done, lambda: _text(done))
 
 
 def _text(done: "Upgraded") -> str:

@@ -71,6 +71,13 @@ class GpuView(Struct, frozen=True, kw_only=True):
     def label(self) -> str:
         return self.uuid if self.index is None else f"GPU {self.index}"
 
+    @property
+    def state(self) -> str:
+        """Its standing, in the word that an operator is shown."""
+        if self.standing == "evacuate":
+            return "drained" if self.engine is None else "draining"
+        return self.standing
+
 
 class GpuList(Struct, frozen=True, kw_only=True):
     # `nvml` or `simulated`. None until a controller has looked.

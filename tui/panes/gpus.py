@@ -17,7 +17,7 @@ from tui.concerns import Concern
 from tui.drawing import Series, bar, chart, facts, side_by_side, wrapped
 from tui.feed import Frame, Wish
 from tui.panes.base import Pane
-from tui.widgets.gpu_map import health, memory, standing, why_none
+from tui.widgets.gpu_map import health, memory, why_none
 from tui.widgets.lists import event_lines
 from tui.widgets.panel import Panel
 from tui.widgets.table import Column, Table
@@ -136,7 +136,7 @@ def _sources(gpu: GpuView) -> Text:
 
 
 def _standing(gpu: GpuView) -> Text:
-    return words.styled(standing(gpu), "" if gpu.standing in ("usable", "unproven") else WARN)
+    return words.styled(gpu.state, "" if gpu.standing in ("usable", "unproven") else WARN)
 
 
 _COLUMNS: list[Column[GpuView]] = [

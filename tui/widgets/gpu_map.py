@@ -18,12 +18,6 @@ def health(gpu: GpuView) -> Text:
     return words.signed(gpu.health, _HEALTHS[gpu.health])
 
 
-def standing(gpu: GpuView) -> str:
-    if gpu.standing == "evacuate":
-        return "drained" if gpu.engine is None else "draining"
-    return gpu.standing
-
-
 def memory(gpu: GpuView) -> str:
     used, size = (
         None if n is None else n / _GIB for n in (gpu.reading.used_bytes, gpu.memory_bytes)
@@ -70,7 +64,7 @@ def _tile(
         (f"{words.known(gpu.index)} ", "bold"),
         words.styled(gpu.pool, f"bold {colour}")
         if gpu.pool
-        else (standing(gpu) if held else "free", DIM),
+        else (gpu.state if held else "free", DIM),
     )
     heat = f"{words.known(reading.celsius, '{:.0f}')}°C {words.known(reading.watts, '{:.0f}')}W"
     load = (
@@ -79,7 +73,7 @@ def _tile(
     if gpu.health != "ok":
         doing = health(gpu)
     elif engine and (held or engine.state != "ready"):
-        doing = words.styled(standing(gpu) if held else engine.state, WARN)
+        doing = words.styled(gpu.state if held else engine.state, WARN)
     elif roomy:
         doing = health(gpu)
     else:
