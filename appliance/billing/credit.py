@@ -1,6 +1,6 @@
 """Top-ups, refunds, adjustments and write-offs."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from appliance.analytics.archive import settled_table
 from appliance.billing.credit_entries import (
@@ -15,6 +15,7 @@ from appliance.billing.credit_entries import (
     receipt,
 )
 from appliance.billing.money import LARGEST_AMOUNT, NANO, format_amount
+from appliance.billing.request_records import bare_request_id
 from appliance.errors import Conflict, Invalid, NotFound
 from appliance.store.database import Store
 from appliance.tenants.audit import Act
@@ -91,6 +92,7 @@ def refund(store: Store, act: Act, order: Refund, charge: SettledCharge | None =
     A caller that is in a write gets `charge` beforehand, from `find_charge`.
     """
     _check_order(order.amount_nano, order.reference, order.reason)
+    order = structs.replace(order, request_id=bare_request_id(order.request_id))
     charge = charge or find_charge(store, order.request_id)
     returned = "SELECT coalesce(sum(amount_nano), 0) FROM credits WHERE charge = ?"
     with store.write():
@@ -146,7 +148,7 @@ def write_off(store: Store, act: Act, tenant_name: str, order: WriteOff) -> Writ
     owed = "tenant_id = :tenant_id AND state = 'owed' AND (:charge IS NULL OR charge = :charge)"
     with store.write():
         tenant = get_tenant(store, tenant_name)
-        chosen = {"tenant_id": tenant.id, "charge": order.charge}
+        chosen = {"tenant_id": tenant.id, "charge": order.charge and bare_request_id(order.charge)}
         sql = f"SELECT count(*), sum(owed_nano) FROM arrears WHERE {owed}"
         [(charges, amount)] = store.execute(sql, chosen)
         if not charges:
@@ -166,7 +168,7 @@ def write_off(store: Store, act: Act, tenant_name: str, order: WriteOff) -> Writ
         store.execute(sql, chosen)
         after = move_account(store, tenant, 0, -amount)
         details = {"amount_nano": amount, "charges": charges, "reason": order.reason}
-        audit_account(store, act, "write_off", tenant, after, details)
+        audit_account(store, act, "credit.write_off", tenant, after, details)
         return WrittenOff(
             tenant=after.name,
             amount_nano=amount,
@@ -208,9 +210,10 @@ def _repeated(
     return receipt(earlier, tenant, repeated=True)
 
 
-def find_charge(store: Store, request_id: str) -> SettledCharge:
+def find_charge(store: Store, given_id: str) -> SettledCharge:
     """Slow for an old request, which is looked up in the usage folder."""
-    check_text("request id", request_id)
+    check_text("request id", given_id)
+    request_id = bare_request_id(given_id)
     with store.read():
         sql = f"""SELECT name AS tenant, cost_nano FROM {settled_table(store, request_id)} r
                   JOIN tenants ON tenants.id = tenant_id WHERE r.id = ?"""
@@ -218,4 +221,4 @@ def find_charge(store: Store, request_id: str) -> SettledCharge:
             return charge
     if store.value("SELECT 1 FROM open_requests WHERE id = ?", [request_id]):
         raise Conflict(f"Request {request_id} is still running. Refund it when it has ended.")
-    raise NotFound(f"There is no request '{request_id}'. Give its answer's X-Request-Id.")
+    raise NotFound(f"There is no request '{given_id}'. Give its answer's id or X-Request-Id.")

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from appliance.billing.money import LARGEST_AMOUNT, NANO
+from appliance.billing.months import open_from
 from appliance.clock import day_of
 from appliance.errors import Conflict
 from appliance.store.database import Store
@@ -96,7 +97,7 @@ def entry_by_reference(store: Store, reference: str | None) -> CreditEntry | Non
 
 def booking_day(store: Store, act: Act) -> str:
     """Never in a closed month, even if the clock has stepped back."""
-    return max(day_of(act.at), str(store.value("SELECT open_from FROM box")))
+    return max(day_of(act.at), open_from(store))
 
 
 def receipt(entry: CreditEntry, tenant: Tenant, *, repeated: bool) -> Receipt:
@@ -129,7 +130,8 @@ def book(store: Store, act: Act, tenant: Tenant, draft: Draft) -> Receipt:
         store.execute(_PAY_ARREARS, paying)
     after = move_account(store, tenant, draft.amount_nano - payment, -payment)
     details = {name: value for name, value in structs.asdict(draft).items() if value is not None}
-    audit_account(store, act, draft.kind, tenant, after, {"entry": entry_id, **details})
+    action = f"credit.{draft.kind}"
+    audit_account(store, act, action, tenant, after, {"entry": entry_id, **details})
     [entry] = dated_rows(store, CreditEntry, f"{_SELECT} WHERE credits.id = ?", [entry_id])
     return receipt(entry, after, repeated=False)
 
@@ -144,13 +146,13 @@ def move_account(store: Store, tenant: Tenant, balance_by: int, arrears_by: int)
 
 
 def audit_account(
-    store: Store, act: Act, kind: Kind, before: Tenant, after: Tenant, details: dict[str, object]
+    store: Store, act: Act, action: str, before: Tenant, after: Tenant, details: dict[str, object]
 ) -> None:
     old, new = (
         {"balance_nano": side.balance_nano, "arrears_nano": side.arrears_nano}
         for side in (before, after)
     )
-    audit.record(store, act, f"credit.{kind}", before.subject, old, new | details)
+    audit.record(store, act, action, before.subject, old, new | details)
 
 
 def _refuse_overflow(store: Store, tenant: Tenant, amount: int) -> None:

@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from appliance.billing.books_clock import refuse_doubted_clock
-from appliance.billing.credit_entries import move_account
+from appliance.billing.credit_entries import audit_account, move_account
 from appliance.billing.money import NANO, take
 from appliance.billing.months import check_month, month_after, month_of, open_from
 from appliance.clock import Micros, day_of
@@ -150,12 +150,9 @@ def _charge(store: Store, now: Micros, fee: Fee) -> None:
             "UPDATE arrears_moves SET day = ? WHERE rowid = (SELECT max(rowid) FROM arrears_moves)",
             [day],
         )
-    old, new = (
-        {"balance_nano": side.balance_nano, "arrears_nano": side.arrears_nano}
-        for side in (tenant, move_account(store, tenant, -covered, owed))
-    )
-    charged = {**new, **details, "amount_nano": fee.amount_nano}
-    audit.record(store, Act(audit.BOX, now), "fee.charge", tenant.subject, old, charged)
+    after = move_account(store, tenant, -covered, owed)
+    charged = {**details, "amount_nano": fee.amount_nano}
+    audit_account(store, Act(audit.BOX, now), "fee.charge", tenant, after, charged)
 
 
 def _end(store: Store, act: Act, before: Fee) -> Fee:

@@ -8,6 +8,7 @@ from appliance.analytics.archive import settled_table
 from appliance.billing.credit_entries import CreditEntry
 from appliance.billing.discounts import split_price_id
 from appliance.errors import NotFound
+from appliance.protocol.responses.ids import response_address
 from appliance.store.database import Store
 from appliance.tenants.checks import refuse_secret
 from appliance.tenants.dated_rows import dated_row, dated_rows
@@ -85,8 +86,11 @@ _CREDITS = """
 
 
 def bare_request_id(given: str) -> str:
-    """An answer's `id` is the request's id behind a prefix."""
-    return given.strip().lower().removeprefix("chatcmpl-").removeprefix("cmpl-")
+    """An answer's `id`, on every route, holds the id of its request."""
+    typed = given.strip().lower()
+    if address := response_address(typed):
+        return address.request_id
+    return typed.removeprefix("chatcmpl-").removeprefix("cmpl-").removeprefix("msg_")
 
 
 def request_record(store: Store, given_id: str) -> RequestRecord:

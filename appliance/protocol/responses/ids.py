@@ -2,6 +2,7 @@
 
 import re
 from typing import NamedTuple
+from uuid import UUID
 
 _RESPONSE = re.compile(r"resp_([0-9a-f]{40})")
 _ITEM = re.compile(r"[a-z]{2,3}_([0-9a-f]{40})([0-9]{1,6})")
@@ -12,6 +13,10 @@ class Address(NamedTuple):
 
     stem: str
     item: int | None = None
+
+    @property
+    def request_id(self) -> str:
+        return str(UUID(self.stem[:32]))
 
     @property
     def worker(self) -> str:
