@@ -10,6 +10,7 @@ from typing import NoReturn
 from appliance import clock
 from appliance.controller.backend import Backend
 from appliance.controller.kept_store import KeptStore
+from appliance.controller.rounds import surviving
 from appliance.errors import StoreUnavailable
 from appliance.observe.alerts import messages, routes
 from appliance.observe.alerts.checks import is_gateway_up
@@ -76,8 +77,6 @@ async def run_alerts(backend: Backend) -> NoReturn:
     is_drill = backend.settings.slo.speed_up > 1
     async with asyncio.TaskGroup() as tasks:
         while True:
-            try:
+            with surviving("alerts"):
                 await alerting.one_round(tasks)
-            except Exception:
-                log.exception("A round of the alerts failed, and will be tried again.")
             await asyncio.sleep(_DRILL_ROUND_SECONDS if is_drill else _ROUND_SECONDS)

@@ -1,17 +1,15 @@
 """Keeps the usage folder up to date, for as long as the controller lives."""
 
 import asyncio
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from appliance import clock
 from appliance.analytics.export import export_last
 from appliance.analytics.keeper import UsageKeeper
 from appliance.controller.backend import Backend
+from appliance.controller.rounds import surviving
 from appliance.errors import StoreUnavailable
 from appliance.store.database import Store
-
-log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 3.0
 
@@ -22,13 +20,8 @@ async def run_export(backend: Backend) -> None:
     keeper = UsageKeeper(home, backend.settings.usage)
 
     def one_round() -> bool:
-        try:
-            with Store(home.store) as store:
-                return keeper.round(store, clock.now())
-        except StoreUnavailable:
-            pass  # The desk raises the alert, and the next round catches up.
-        except Exception:
-            log.exception("A round of the export failed, and will be tried again.")
+        with surviving("export"), Store(home.store) as store:
+            return keeper.round(store, clock.now())
         return True
 
     def last_round() -> None:

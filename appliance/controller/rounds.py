@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from appliance import clock
@@ -14,16 +15,23 @@ from appliance.store.database import Store
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def surviving(name: str) -> Iterator[None]:
+    """Around one round of a loop, which its failure must not end."""
+    try:
+        yield
+    except StoreUnavailable:
+        pass  # It has an alert of its own, and the next round catches up.
+    except Exception:
+        log.exception("A round of the %s failed, and will be tried again.", name)
+
+
 async def run_rounds(
     home: Home, name: str, work: Callable[[Store], None], *, pause_seconds: float
 ) -> NoReturn:
-    """On a thread of its own. A round that fails does not end the loop."""
+    """On a thread of its own."""
     kept = KeptStore(home, name, synced=True)
     while True:
-        try:
+        with surviving(name):
             await kept.run(work)
-        except StoreUnavailable:
-            pass  # The desk raises the alert, and the next round catches up.
-        except Exception:
-            log.exception("A round of the %s failed, and will be tried again.", name)
         await asyncio.sleep(clock.seconds_to_beat(pause_seconds))

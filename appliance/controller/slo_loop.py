@@ -1,7 +1,6 @@
 """Tallies new request records, for as long as the controller lives."""
 
 import asyncio
-import logging
 import time
 from functools import partial
 from typing import NoReturn
@@ -9,12 +8,10 @@ from typing import NoReturn
 from appliance import clock
 from appliance.controller.backend import Backend
 from appliance.controller.kept_store import KeptStore
-from appliance.errors import StoreUnavailable
+from appliance.controller.rounds import surviving
 from appliance.observe.desks import is_alive
 from appliance.observe.slo.follower import follow
 from appliance.store.database import Store
-
-log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 2.0
 # Between the transactions of a backlog, so that the desk gets the write lock.
@@ -32,10 +29,6 @@ async def run_slos(backend: Backend) -> NoReturn:
 
     while True:
         is_behind = False
-        try:
+        with surviving("SLOs"):
             is_behind = await kept.run(one_round)
-        except StoreUnavailable:
-            pass  # The alerts' loop tells of it, and the next round catches up.
-        except Exception:
-            log.exception("A round of the SLOs failed, and will be tried again.")
         await asyncio.sleep(_BREATH_SECONDS if is_behind else _ROUND_SECONDS)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from appliance.controller.backend import Backend
 from appliance.controller.kept_store import KeptStore
-from appliance.errors import StoreUnavailable
+from appliance.controller.rounds import surviving
 from appliance.observe.telemetry import address
 from appliance.observe.telemetry.exposition import listen
 
@@ -59,10 +59,6 @@ async def _send_spans(backend: Backend) -> None:
     kept, tracer = KeptStore(backend.home, "spans"), Tracer(backend.settings.telemetry)
     while True:
         is_behind = False
-        try:
+        with surviving("spans"):
             is_behind = await kept.run(tracer.send)
-        except StoreUnavailable:
-            pass
-        except Exception:
-            log.exception("A round of spans failed, and will be tried again.")
         await asyncio.sleep(0 if is_behind else _SPAN_SECONDS)

@@ -1,7 +1,6 @@
 """Watches thresholds and delivers what is queued, for as long as the controller lives."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable
 from functools import partial
 from typing import NoReturn
@@ -9,12 +8,10 @@ from typing import NoReturn
 from appliance import clock
 from appliance.billing import thresholds
 from appliance.controller.backend import Backend
-from appliance.errors import StoreUnavailable
+from appliance.controller.rounds import surviving
 from appliance.observe import webhooks
 from appliance.observe.webhook_sender import send
 from appliance.observe.webhooks import Message, Receiver
-
-log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1.0
 _MESSAGES_A_ROUND = 50
@@ -53,9 +50,5 @@ async def _deliver(backend: Backend, receiver: Receiver, messages: list[Message]
 
 
 async def _surviving(work: Awaitable[None]) -> None:
-    try:
+    with surviving("webhooks"):
         await work
-    except StoreUnavailable:
-        pass  # The desk raises the alert, and the queue is in the store.
-    except Exception:
-        log.exception("A round of webhooks failed, and will be tried again.")
