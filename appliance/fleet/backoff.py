@@ -23,10 +23,6 @@ class Backoff:
         # Why it starts no more engines, in plain words.
         self.gave_up = gave_up
 
-    @property
-    def is_clear(self) -> bool:
-        return self._failures == 0 and self.gave_up is None
-
     def note_failure(
         self, now: float, fault: EngineFault, launched_at: float | None, *, served: bool = False
     ) -> None:

@@ -77,6 +77,16 @@ def move_engine(
         return _one(store, engine_id)
 
 
+def note_all_stopped(store: Store, now: Micros, why: str) -> None:
+    """For when no engine's process is left."""
+    with store.write():
+        for row in live_engines(store):
+            if row.state == "ready":
+                move_engine(store, row.id, "draining", now)
+            move_engine(store, row.id, "stopped", now, detail=why)
+        store.execute("DELETE FROM pool_status")
+
+
 def _one(store: Store, engine_id: int) -> EngineRow:
     [row] = _read(store, "WHERE id = ?", [engine_id])
     return row

@@ -15,6 +15,7 @@ from appliance.fleet.gpu_facts import Gpu
 from appliance.fleet.gpu_faults import Hold
 from appliance.fleet.gpu_health import Telemetry
 from appliance.fleet.gpu_standing import Cause, Record, load_records, save_record
+from appliance.fleet.pool_rows import as_json
 from appliance.observe import events
 from appliance.observe.events import Event
 from appliance.store.database import Store
@@ -162,7 +163,7 @@ def _save_snapshot(store: Store, snapshot: Snapshot) -> None:
         "UPDATE gpu_source SET name = ?, trouble = ?, released = ?",
         [snapshot.source, snapshot.trouble, snapshot.released],
     )
-    listed = _json([known.gpu.uuid for known in snapshot.gpus])
+    listed = as_json([known.gpu.uuid for known in snapshot.gpus])
     store.execute(
         "DELETE FROM gpus WHERE simulated AND uuid NOT IN (SELECT value FROM json_each(?))",
         [listed],
@@ -173,7 +174,7 @@ def _save_snapshot(store: Store, snapshot: Snapshot) -> None:
             """INSERT INTO gpus (uuid, simulated, gpu, missing_at, telemetry)
             VALUES (?, ?, ?, ?, ?) ON CONFLICT (uuid) DO UPDATE SET
             gpu = excluded.gpu, missing_at = excluded.missing_at, telemetry = excluded.telemetry""",
-            [gpu.uuid, gpu.simulated, _json(gpu), known.missing_at, _json(known.telemetry)],
+            [gpu.uuid, gpu.simulated, as_json(gpu), known.missing_at, as_json(known.telemetry)],
         )
 
 
@@ -186,7 +187,3 @@ def load_known(store: Store, *, simulated: bool) -> list[KnownGpu]:
     decode = msgspec.json.decode
     known = [KnownGpu(decode(g, type=Gpu), at, decode(t, type=Telemetry)) for g, at, t in rows]
     return sorted(known, key=lambda k: (k.missing_at is not None, k.gpu.index))
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from appliance import clock
 from appliance.errors import NotFound, StoreUnavailable
-from appliance.fleet.engine_rows import live_engines, move_engine
+from appliance.fleet.engine_rows import note_all_stopped
 from appliance.fleet.launcher import Launcher
 from appliance.fleet.local_launcher import LocalLauncher
 from appliance.host.home import Home
@@ -21,9 +21,5 @@ def stop_all_engines(home: Home, launcher: Launcher | None = None) -> None:
     with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
         list(threads.map(lambda at: launcher.find(at).end(_GRACE_SECONDS), launcher.addresses()))
     # Rows that cannot be written now are put right by the next controller.
-    with contextlib.suppress(NotFound, StoreUnavailable), Store(home.store) as store, store.write():
-        for row in live_engines(store):
-            if row.state == "ready":
-                move_engine(store, row.id, "draining", clock.now())
-            move_engine(store, row.id, "stopped", clock.now(), detail="the box was stopped")
-        store.execute("DELETE FROM pool_status")
+    with contextlib.suppress(NotFound, StoreUnavailable), Store(home.store) as store:
+        note_all_stopped(store, clock.now(), "the box was stopped")

@@ -44,7 +44,7 @@ async def warm_up(client: EngineClient, pool: Pool, tell: Callable[[str], None])
             length = min(wanted, limit)
             tell(stage := f"trying a prompt of {length:,} tokens")
             began = time.monotonic()
-            await client.generate(_filler(length), _OUTPUT)
+            await client.generate(filler(length), _OUTPUT)
             seconds = time.monotonic() - began
             if pool.device == "cpu" and wanted > _SHORT:
                 limit = min(limit, max(length, int(length * _CPU_PROMPT_SECONDS / seconds)))
@@ -56,6 +56,6 @@ async def warm_up(client: EngineClient, pool: Pool, tell: Callable[[str], None])
     return WarmUp(kv_tokens, seconds * step_share, golden.steps_of(choice))
 
 
-def _filler(length: int) -> list[int]:
+def filler(length: int) -> list[int]:
     """Token ids give an exact length. These are in every vocabulary, and past its special ids."""
     return [120 + position * 7 % 101 for position in range(length)]

@@ -6,7 +6,7 @@ from msgspec import Struct
 from appliance.batches.housekeeping import forget_after_restore
 from appliance.billing.journal import sweep
 from appliance.clock import Micros
-from appliance.fleet.engine_rows import live_engines, move_engine
+from appliance.fleet.engine_rows import note_all_stopped
 from appliance.host.backup.archive import Index
 from appliance.host.backup.sealing import Secrets
 from appliance.host.home import Home
@@ -71,11 +71,7 @@ def rehome(new: Home, index: Index, held: Secrets | None, now: Micros) -> None:
 
 
 def _forget_processes(store: Store, now: Micros) -> None:
-    for engine in live_engines(store):
-        if engine.state == "ready":
-            move_engine(store, engine.id, "draining", now)
-        move_engine(store, engine.id, "stopped", now, detail="the box was restored from a backup")
-    store.execute("DELETE FROM pool_status")
+    note_all_stopped(store, now, "the box was restored from a backup")
     # Another box would report the old GPUs as lost. A cordon stays, in case this is the same box.
     store.execute("DELETE FROM gpus WHERE standing IN ('usable', 'unproven')")
     store.execute(

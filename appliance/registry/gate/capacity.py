@@ -11,10 +11,11 @@ from appliance.errors import Invalid
 from appliance.fleet.embedding_client import tokens_at_once
 from appliance.fleet.engine_client import NoAnswer
 from appliance.fleet.pool_rows import Device
+from appliance.fleet.warmup import filler
 from appliance.registry.capacity.sources import formula_estimate
 from appliance.registry.gate.probe import COMPLETIONS
 from appliance.registry.gate.report import Capacity, Formula, Level, Verdict, Workload
-from appliance.registry.gate.trial import Trial, cache_fact, filler
+from appliance.registry.gate.trial import Trial, cache_fact
 from appliance.registry.gate.tuning import GateSettings
 from appliance.registry.model_folder import ModelConfig
 

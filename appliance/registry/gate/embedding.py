@@ -3,10 +3,11 @@
 from collections.abc import Awaitable, Callable
 
 from appliance.fleet.golden import cosine
+from appliance.fleet.warmup import filler
 from appliance.registry.gate.metering import AWKWARD, judge_prompt_count
 from appliance.registry.gate.quantization import PROMPTS, quantized_parts
 from appliance.registry.gate.report import Verdict
-from appliance.registry.gate.trial import Trial, filler, total
+from appliance.registry.gate.trial import Trial, total
 
 _CACHEABLE_TOKENS = 200
 _LEAST_COSINE = 0.98

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from appliance.fleet.engine_client import NoAnswer
+from appliance.fleet.warmup import filler
 from appliance.registry.gate.probe import COMPLETIONS, Frame
 from appliance.registry.gate.report import Verdict
-from appliance.registry.gate.trial import Trial, filler, total
+from appliance.registry.gate.trial import Trial, total
 
 _URGENT, _PATIENT, _RUNNING = 0, 1, 2
 _PROMPT = filler(4)

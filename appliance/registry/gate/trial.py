@@ -61,8 +61,3 @@ def total(metrics: str, name: str) -> float | None:
 def cache_fact(metrics: str, label: str) -> int | None:
     found = re.search(rf'^vllm:cache_config_info\{{.*\b{label}="(\d+)"', metrics, re.MULTILINE)
     return int(found[1]) if found else None
-
-
-def filler(length: int) -> list[int]:
-    """Token ids give an exact length. These are in every vocabulary, and past its special ids."""
-    return [120 + position * 7 % 101 for position in range(length)]
