@@ -1,6 +1,7 @@
 """Turns a prompt into the token ids that the engine will make of it."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -31,6 +32,8 @@ class PromptCounter:
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = _load_tokenizer(folder)
+        # Not a method: in a cycle, a counter that a rollout has dropped would stay in memory.
+        self._encode = partial(_encode_rendered, self._tokenizer)
         self._special_tokens = special_tokens(folder)
         self._lowers = lowers_text(folder)
         templates = _load_templates(folder)
@@ -83,9 +86,6 @@ class PromptCounter:
             except Exception:
                 continue
 
-    def _encode(self, prompt: str) -> Sequence[int]:
-        return self._tokenizer.encode(prompt, add_special_tokens=False).ids
-
     def _find_histories(self, folder: Path) -> Histories | None:
         if self._template is None:
             return None
@@ -103,6 +103,10 @@ class PromptCounter:
             chosen = {"enable_thinking": thinks, **chosen, "reasoning_effort": reasoning_effort}
         # vLLM takes both of these values to mean "not set".
         return self._special_tokens | {k: v for k, v in chosen.items() if v not in (None, "auto")}
+
+
+def _encode_rendered(tokenizer: CompiledTokenizer, prompt: str) -> Sequence[int]:
+    return tokenizer.encode(prompt, add_special_tokens=False).ids
 
 
 def _load_tokenizer(folder: Path) -> CompiledTokenizer:

@@ -1,9 +1,13 @@
+import gc
+import weakref
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from appliance.registry.counting import PromptCounter
 from appliance.registry.recounting import Histories, find_seam
+from appliance.simulator.models import prepare_model
 
 LONG = "word " * 4000
 SEAM = "<|im_start|>"
@@ -46,3 +50,16 @@ def test_a_tokenizer_that_a_cut_could_change_is_never_cut():
     assert find_seam([{**token, "lstrip": True}], SEAM, str.encode) is None
     assert find_seam([token, {"content": "a<"}], SEAM, str.encode) is None
     assert find_seam([token], SEAM, lambda text: f" {text}".encode()) is None
+
+
+def test_a_counter_that_is_dropped_is_freed_without_the_cycle_collector(tmp_path):
+    """A worker drops one with each rollout, and seldom collects."""
+    prepare_model("sim-chat", tmp_path)
+    gc.disable()
+    try:
+        counter = PromptCounter(tmp_path)
+        assert counter._histories is not None
+        histories, counter = weakref.ref(counter._histories), weakref.ref(counter)
+        assert (counter(), histories()) == (None, None)
+    finally:
+        gc.enable()
