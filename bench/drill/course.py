@@ -154,7 +154,7 @@ class Course:
         return [
             box_verdicts.enough_faults(books.faults, KINDS, self._least_faults),
             box_verdicts.enough_requests(books.served, self._least_served, books.routes, routes),
-            box_verdicts.no_marker_on_disk(search.traces, search.unreadable, search.bytes_read),
+            box_verdicts.no_marker_on_disk(search.traces, watch.unsearched, search.bytes_read),
             box_verdicts.memory_is_flat(watch.samples, span),
             box_verdicts.descriptors_are_flat(watch.samples, span),
             box_verdicts.wal_is_flat(watch.wal_sizes),

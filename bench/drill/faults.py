@@ -34,6 +34,9 @@ class Faults:
         return self._kill("worker")
 
     def kill_controller(self) -> str:
+        # Not while it starts, or it would never get to run.
+        self._stage.admin("GET", "/pools")
+        self._hold(1, 4)
         return self._kill("controller")
 
     def kill_desk(self) -> str:
@@ -73,16 +76,18 @@ class Faults:
         return f"for {seconds:.1f} s"
 
     def fill_disk(self) -> str:
-        outages, seconds = self._outages(), self._random.uniform(3, 7)
+        """The store writes on for a while, in the room that its log already has."""
+        outages, beats, stuck_seconds = self._outages(), None, self._random.uniform(3, 6)
+        filled_at = beat_at = time.monotonic()
         with self._stage.disk.filled() as filler:
-            # Otherwise the store writes on for a while, in the room that its log already has.
-            with contextlib.suppress(Exception), Store(self._box.home.store, wait=0.2) as store:
-                store.execute("PRAGMA wal_checkpoint(PASSIVE)")
-            end = time.monotonic() + seconds
-            while time.monotonic() < end and not self._stage.stopping.wait(0.05):
+            while (now := time.monotonic()) < min(beat_at + stuck_seconds, filled_at + 30):
                 filler.take_what_is_free()
+                if beats != (beats := self._beats()):
+                    beat_at = now
+                if self._stage.stopping.wait(0.1):
+                    break
         self._wait_until_store_returns(outages)
-        return f"for {seconds:.1f} s"
+        return f"for {now - filled_at:.1f} s"
 
     def step_clock(self) -> str:
         """And back, as when a wrong time is corrected."""
@@ -90,8 +95,7 @@ class Faults:
         step = self._steps.pop()
 
         def desk_follows() -> bool:
-            beats = self._box.query("SELECT seen_at FROM desks")
-            return any(abs(b["seen_at"] / SECOND - time.time() - step) < _MINUTE / 2 for b in beats)
+            return any(abs(at - time.time() - step) < _MINUTE / 2 for at in self._beats())
 
         self._stage.clock.set_ahead(step)
         try:
@@ -184,6 +188,10 @@ class Faults:
         seconds = self._random.uniform(least, most)
         self._stage.stopping.wait(seconds)
         return seconds
+
+    def _beats(self) -> list[float]:
+        """When each desk last wrote to the store, by its own clock."""
+        return [desk["seen_at"] / SECOND for desk in self._box.query("SELECT seen_at FROM desks")]
 
     def _only_desk(self) -> Any:
         desks = self._box.query("SELECT * FROM desks")

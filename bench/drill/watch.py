@@ -37,7 +37,7 @@ class Watch:
             if at > search_due:
                 search_due = at + _SEARCH_SECONDS
                 # Not the store: closing a file would drop the lock that a fault holds on it.
-                for folder in (self._home.logs, self._home.batch_files, self._home.run):
+                for folder in (self._home.logs, self._home.batch_files):
                     self.search.folder(folder)
             if self._stage.stopping.wait(_SAMPLE_SECONDS - time.monotonic() % _SAMPLE_SECONDS):
                 return
@@ -46,6 +46,11 @@ class Watch:
         """Once the box has stopped. The simulated models' vocabulary has every word."""
         self.search.folder(self._home.root, skip=[self._home.root / "simulated"])
         self.search.file(self._stage.box.errors)
+
+    @property
+    def unsearched(self) -> list[str]:
+        """A killed export can leave half a file in `run/`. Its bytes were searched all the same."""
+        return [path for path in self.search.unreadable if self._home.run not in Path(path).parents]
 
     def logged_errors(self) -> Counter[str]:
         """Those still in the logs, with numbers left out."""
