@@ -57,6 +57,12 @@ def change_pool(store: Store, act: Act, name: str, change: PoolChange) -> Pool:
                 generation=after.generation,
                 allow_downtime=after.allow_downtime,
             )
+        # A rollout that has borrowed from the pool gives back this size, not the earlier one.
+        store.execute(
+            """UPDATE pool_loans SET own_min = coalesce(?, own_min), own_max = coalesce(?, own_max)
+               WHERE pool_id = ?""",
+            [change.min_replicas, change.max_replicas, before.id],
+        )
         audit.record(store, act, "pool.set", _subject(before), _terms(before), _terms(after))
         return after
 

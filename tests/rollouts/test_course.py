@@ -68,12 +68,14 @@ def test_an_abort_gives_back_what_was_lent(rig):
     assert rig.minimums() == {"v1": 4}
 
 
-def test_a_size_that_the_operator_sets_meanwhile_stands(rig):
+@pytest.mark.parametrize("least", [2, 3])
+def test_a_size_that_the_operator_sets_meanwhile_stands(rig, least):
     rig.start()
     rig.turn(3)
-    change_pool(rig.store, rig.act, MODEL, PoolChange(min_replicas=2))
+    assert rig.minimums()["v1"] == 3
+    change_pool(rig.store, rig.act, MODEL, PoolChange(min_replicas=least))
     abort(rig)
-    assert rig.minimums()["v1"] == 2
+    assert rig.minimums()["v1"] == least
 
 
 def test_an_operators_minimum_is_not_borrowed_from_so_it_says_so_and_waits(rig):
