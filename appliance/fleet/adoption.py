@@ -29,7 +29,7 @@ async def adopt(around: Surroundings) -> list[Engine]:
 
 
 async def _end_orphans(around: Surroundings, rows: Iterable[EngineRow]) -> None:
-    orphans = set(around.launcher.addresses()) - {row.address for row in rows}
+    orphans = sorted(set(around.launcher.addresses()) - {row.address for row in rows})
     ended = await asyncio.gather(
         *(asyncio.to_thread(partial(_end, around.launcher, address)) for address in orphans)
     )

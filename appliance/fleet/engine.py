@@ -194,7 +194,7 @@ class Engine:
                     return self.leave("the canary found a leak between salts")
 
     async def _prove_gpus(self) -> None:
-        watch, owed = self._around.gpus, {*self._owed_a_check, *self._unproven_gpus()}
+        watch, owed = self._around.gpus, sorted({*self._owed_a_check, *self._unproven_gpus()})
         while left := [uuid for uuid in owed if not watch.prove(uuid)]:
             if any(watch.standing(uuid) != "unproven" for uuid in left):
                 cause = "its GPU was cordoned before it passed the check under load"

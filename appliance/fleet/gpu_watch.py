@@ -127,7 +127,7 @@ class GpuWatch:
     def _start_readers(self, tasks: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
         """Returns the first read of each GPU that had no reader."""
         first_reads = []
-        for uuid in self._keeper.health.keys() - self._readers.keys():
+        for uuid in sorted(self._keeper.health.keys() - self._readers.keys()):
             self._readers[uuid] = asyncio.Event()
             first_reads.append(tasks.create_task(self._read(uuid)))
             tasks.create_task(self._follow_gpu(uuid, first_reads[-1]))
