@@ -5,7 +5,7 @@ from typing import Any
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from appliance.gateway.reply import Headers, id_headers
+from appliance.gateway.headers import Headers, id_headers
 from appliance.gateway.request_ids import new_request_id
 
 _PREFLIGHT: Headers = [

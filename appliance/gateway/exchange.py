@@ -12,15 +12,17 @@ from appliance.admission.scheduler import Failure
 from appliance.billing.charges import Charge, Ending, Outcome
 from appliance.gateway import messages
 from appliance.gateway.bodies import BodyRoom
+from appliance.gateway.deadlines import NO_FIRST_TOKEN, STALLED, Deadlines
 from appliance.gateway.desk_client import DeskClient
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.engine_client import EngineConnection, Engines
 from appliance.gateway.errands import Errand
 from appliance.gateway.gathering import Gatherer, Pace
+from appliance.gateway.headers import limit_headers
 from appliance.gateway.order import Order
 from appliance.gateway.padded_relay import PaddedRelay
 from appliance.gateway.relay import EmbeddingRelay, EngineFailed, Relay
-from appliance.gateway.reply import Reply, limit_headers
+from appliance.gateway.reply import Reply
 from appliance.gateway.tally import Line, Tally
 from appliance.host.settings import Settings
 from appliance.protocol import errors
@@ -40,10 +42,6 @@ _OUTCOMES: dict[str, Outcome] = {
     "engine_stalled": "deadline",
     "deadline_exceeded": "deadline",
 }
-_TOO_SLOW = Fault("client_too_slow", "The client stopped reading, so the answer was ended.")
-_NO_FIRST_TOKEN = Fault("first_token_timeout", "The engine gave no first token in time.")
-_STALLED = Fault("engine_stalled", "The engine stopped making progress. Try again.")
-_LONGEST_LOOK_SECONDS = 5.0
 # The desk holds work back from an engine that has much to read, so it hears at once of these.
 _LONG_PROMPT = 1024
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -82,15 +80,15 @@ class Exchange:
         self._post = post
         self._desk = post.desk
         self._engines = post.engines
-        self._deadlines = post.settings.deadlines
         self._started = started
-        self._total_seconds = total_seconds
         self._errand = errand or _NO_ERRAND
         self._on_dispatch = on_dispatch
         self._relay = self._choose_relay(dialect)
         self._connection: EngineConnection | None = None
-        self._dispatched_at = 0.0
-        self._at_desk = self._reached_engine = self._looking = self._cancelled_outside = False
+        self._deadlines = Deadlines(
+            post.settings.deadlines, order, self._relay, reply, started, total_seconds
+        )
+        self._at_desk = self._reached_engine = self._cancelled_outside = False
         self._failure: Failure | None = None
         self._interruption: Fault | None = None
         self._task: asyncio.Task[object] | None = None
@@ -149,26 +147,7 @@ class Exchange:
             self._relay.joins_frames = connection.lane is not None
 
     def check_deadlines(self, now: float) -> None:
-        relay, deadlines, connection = self._relay, self._deadlines, self._connection
-        if now - self._started > self._total_seconds:
-            message = f"The request's deadline of {self._total_seconds:g} s has passed."
-            self.interrupt(Fault("deadline_exceeded", message))
-        elif relay.sending:
-            relay.heard_at = now
-            if now - relay.said_at > deadlines.slow_client_seconds:
-                self.interrupt(_TOO_SLOW)
-        elif connection is not None:
-            if not relay.meter.begun:
-                allowance = (
-                    self._order.prompt_tokens * deadlines.first_token_seconds_per_1000_tokens
-                )
-                if now - self._dispatched_at > deadlines.first_token_seconds + allowance / 1000:
-                    self.interrupt(_NO_FIRST_TOKEN)
-            elif now - relay.heard_at > deadlines.silence_seconds and not self._looking:
-                self._look_into_silence(connection)
-            if self._order.request.stream and now >= self._keep_alive_time():
-                relay.keep_alive_due = True
-                connection.wake()
+        self._deadlines.check(now, self._connection, self._engines, self.interrupt)
 
     def _choose_relay(self, dialect: Dialect) -> Relay:
         order, request = self._order, self._order.request
@@ -188,26 +167,6 @@ class Exchange:
         meter = self._relay.meter
         if self._order.prompt_tokens >= _LONG_PROMPT and not meter.finished:
             self._desk.send(messages.Report([(self.id, meter.counts())]))
-
-    def _keep_alive_time(self) -> float:
-        """The status line is held back a while, so that an engine's refusal is a real status."""
-        if self._reply.begun:
-            return self._relay.said_at + self._deadlines.keep_alive_seconds
-        return self._dispatched_at + self._deadlines.status_line_seconds
-
-    def _look_into_silence(self, connection: EngineConnection) -> None:
-        """A tool parser can hold output back for long, so ask the engine whether it is working."""
-        heard_at, self._looking = self._relay.heard_at, True
-
-        def looked(look: asyncio.Task[bool]) -> None:
-            self._looking = False
-            if look.cancelled() or look.result() or self._relay.heard_at != heard_at:
-                self._relay.heard_at = time.monotonic()
-            else:
-                self.interrupt(_STALLED)
-
-        seconds = min(self._deadlines.silence_seconds / 2, _LONGEST_LOOK_SECONDS)
-        self._engines.is_progressing(connection.address, seconds).add_done_callback(looked)
 
     def _watch(self) -> None:
         self._watching = asyncio.create_task(self._watch_client())
@@ -274,7 +233,7 @@ class Exchange:
             connection = await self._engines.connect(dispatched.address)
         except OSError:
             raise EngineFailed("unreachable") from None
-        self._connection, self._dispatched_at = connection, time.monotonic()
+        self._connection, self._deadlines.dispatched_at = connection, time.monotonic()
         try:
             connection.send(b"POST", request.endpoint.value, body)
             self._reached_engine = True
@@ -301,7 +260,7 @@ class Exchange:
             max_tokens=order.max_tokens,
             prefix=order.prefix,
             fingerprint=order.fingerprint,
-            seconds_left=self._started + self._total_seconds - time.monotonic(),
+            seconds_left=self._deadlines.ends_at - time.monotonic(),
             batch_id=self._errand.batch_id,
             engine_id=self._errand.engine_id,
             traceparent=trace.decode() if trace and _TRACEPARENT.fullmatch(trace) else None,
@@ -318,8 +277,7 @@ class Exchange:
         relay = self._relay
         outcome = "completed" if fault is None else _OUTCOMES.get(fault.code, "cut")
         # Otherwise a short timeout would warm the cache, and keep an engine busy, for nothing.
-        own_deadline = self._total_seconds < self._deadlines.total_seconds
-        if own_deadline and fault is not None and fault.code == "deadline_exceeded":
+        if fault is not None and self._deadlines.is_clients_own(fault):
             outcome = "client_left"
         # When the ending is our doing, only what was delivered is charged.
         output = None if outcome in ("completed", "client_left") else relay.delivered
@@ -334,7 +292,7 @@ class Exchange:
             duration_us=_micros(time.monotonic() - self._started),
         )
         counts = relay.meter.counts(output) if self._reached_engine else None
-        failure = "crashed" if fault in (_STALLED, _NO_FIRST_TOKEN) else self._failure
+        failure = "crashed" if fault in (STALLED, NO_FIRST_TOKEN) else self._failure
         return messages.Finish(self.id, ending, counts, failure)
 
     def _log(self, ending: Ending, charge: Charge) -> None:

@@ -11,7 +11,8 @@ from msgspec import structs
 
 from appliance.gateway.access import Holder, authenticate
 from appliance.gateway.bodies import BodyRoom
-from appliance.gateway.reply import Headers, Reply, id_headers
+from appliance.gateway.headers import Headers, id_headers
+from appliance.gateway.reply import Reply
 from appliance.gateway.request_ids import new_request_id
 from appliance.gateway.worker import Worker
 from appliance.gateway.wrong_paths import why_not_found

@@ -24,9 +24,10 @@ from appliance.gateway.engine_client import Engines
 from appliance.gateway.errands import Errand, reply_to_nobody
 from appliance.gateway.exchange import Exchange, Post
 from appliance.gateway.gathering import Gatherer, Pace
+from appliance.gateway.headers import ignored_header, limit_headers, version_headers
 from appliance.gateway.listener import drop_stuck_clients
 from appliance.gateway.order import Order, OrderTaker
-from appliance.gateway.reply import Reply, ignored_header, limit_headers, version_headers
+from appliance.gateway.reply import Reply
 from appliance.gateway.resolving import Target
 from appliance.gateway.tally import Line, Tally
 from appliance.host.home import Home

@@ -14,7 +14,7 @@ from appliance.batches.sealing import FileKey, Unreadable
 from appliance.gateway.batches.calls import Call
 from appliance.gateway.batches.shapes import Body, file_body, list_body
 from appliance.gateway.batches.uploads import take_upload
-from appliance.gateway.reply import id_headers
+from appliance.gateway.headers import id_headers
 from appliance.gateway.request_ids import new_request_id
 from appliance.gateway.responses import AnyRequest, respond
 from appliance.protocol.errors import api_error
