@@ -1,3 +1,4 @@
+import compileall
 import shutil
 import signal
 
@@ -10,6 +11,7 @@ from appliance.registry.weights import HubUnreachable, ensure_weights
 from appliance.store.database import Store
 from appliance.store.migrations import migrate
 from tests.support.box import Box
+from tests.support.shared_data import ROOT
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -17,6 +19,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, which commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Where Python is told to write no bytecode, each process of a test would compile it anew."""
+    if not hasattr(config, "workerinput"):
+        for package in ("appliance", "tui"):
+            compileall.compile_dir(ROOT / package, quiet=2)
 
 
 @pytest.hookimpl(tryfirst=True)

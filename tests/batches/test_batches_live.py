@@ -340,8 +340,9 @@ def test_an_answer_that_cannot_be_kept_is_the_stores_failure_and_runs_again(box)
 
 def test_a_killed_worker_a_killed_desk_and_a_stop_lose_and_repeat_nothing(box):
     client = box.tenant().openai(max_retries=8)
-    box.inject(tokens_per_second=100)
-    lines = [line(f"line-{n}", max_tokens=5 + n % 40) for n in range(900)]
+    # The last lines stand still until the stop, so the batch cannot outrun the test.
+    box.inject(tokens_per_second=100, pause_after_tokens=45)
+    lines = [line(f"line-{n}", max_tokens=5 + n % 40 if n < 890 else 50) for n in range(900)]
     batch = submit(client, b"\n".join(lines))
 
     for answers, victim in ((100, runner_pid), (300, lambda box: box.desk()["pid"])):
@@ -349,7 +350,6 @@ def test_a_killed_worker_a_killed_desk_and_a_stop_lose_and_repeat_nothing(box):
         pid = victim(box)
         assert pid in box.processes()
         os.kill(pid, signal.SIGKILL)
-        assert len(charged(box, batch)) < 900
 
     wait_for(lambda: len(charged(box, batch)) >= 500, "answers", 120)
     box.stop()

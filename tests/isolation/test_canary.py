@@ -104,7 +104,8 @@ def test_it_passes_every_engine_and_bills_nobody(box):
         {"tenant_id": 0, "cost_nano": 0}
     ]
     assert box.query("SELECT * FROM totals WHERE tenant_id") == []
-    assert "Only the same salt hits the cache" in box.run("isolation", "status").stdout
+    said = "Only the same salt hits the cache"
+    wait_for(lambda: said in box.run("isolation", "status").stdout, "a status with no stale engine")
 
 
 def test_a_leak_leaves_rotation_with_no_controller_and_is_replaced_later(box):
@@ -137,7 +138,7 @@ def test_an_engine_that_passes_no_canary_goes_stale_and_delays_no_other(box):
     wait_for(lambda: [e["stale"] for e in health(box)["engines"]] == [True, False], "staleness")
     status = box.run("isolation", "status")
     assert (status.returncode, f"engine {hung['id']}" in status.stderr) == (1, True)
-    assert checked_at(box, other) > checked_at(box, hung)
+    wait_for(lambda: checked_at(box, other) > checked_at(box, hung), "the other's next check")
     faults.reset(Path(hung["address"]))
     wait_for(lambda: not any(e["stale"] for e in health(box)["engines"]), "a pass")
 

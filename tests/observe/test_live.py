@@ -86,14 +86,15 @@ def test_metrics_have_the_requests_and_the_engines_series(box):
     def scraped():
         families = text_string_to_metric_families(httpx.get(url, trust_env=False, timeout=60).text)
         samples = {sample.name: sample for family in families for sample in family.samples}
-        return "tokenbooth_requests_total" in samples and samples
+        return {"tokenbooth_requests_total", *of_engines} <= samples.keys() and samples
 
-    samples = wait_for(scraped, "the request to be tallied")
     dashboard = (ROOT / "systemd" / "grafana-dashboard.json").read_text()
-    for name in set(re.findall(r"vllm:\w+", dashboard)):
+    of_engines = set(re.findall(r"vllm:\w+", dashboard))
+    samples = wait_for(scraped, "the request to be tallied, and the engines to be read")
+    for name in of_engines:
         assert samples[name].labels["pool"] == "sim-chat"
         assert int(samples[name].labels["engine"]) in [engine["id"] for engine in box.engines()]
-    assert box.query("SELECT 1 FROM engine_preemptions")
+    wait_for(lambda: box.query("SELECT 1 FROM engine_preemptions"), "the engines' preemptions")
 
 
 def test_a_test_alert_and_the_heartbeat_arrive(box, hook):

@@ -32,6 +32,7 @@ SETTINGS = """
 level = "debug"
 [deadlines]
 body_seconds = 2
+silence_seconds = 600
 [batches]
 enabled = true
 min_free_bytes = 0

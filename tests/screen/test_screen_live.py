@@ -5,6 +5,7 @@ import pytest
 from appliance.client import requests
 from appliance.client.connection import Connection
 from appliance.errors import Forbidden
+from appliance.tenants import audit
 from tests.support.box import events
 from tests.support.screen_driver import LARGE, on_a_loop, opened
 
@@ -33,9 +34,8 @@ async def test_an_operator_finds_a_tenant_tops_it_up_and_cancels_its_request(box
             await screen.press("tab", "tab", "x", "enter")
             await screen.until("None is running.")
         assert list(frames)[-1]["error"]["code"] == "request_cancelled"
-    done = [
-        entry["action"] for entry in box.query("SELECT action FROM audit ORDER BY id DESC LIMIT 2")
-    ]
+    last = "SELECT action FROM audit WHERE operator != ? ORDER BY id DESC LIMIT 2"
+    done = [entry["action"] for entry in box.query(last, audit.BOX)]
     assert done == ["request.cancel", "credit.top_up"]
     box.assert_books_balance()
 

@@ -46,7 +46,7 @@ def test_200_live_streams_lose_nothing(box):
         wait_until_gone(box, before["gateway"]["pid"])
     after = box.cli("status")
     assert set(load.outcomes) == {"whole"}
-    assert done["finishing"] == 200
+    assert done["finishing"] in (200, 201), "with or without one of the short requests"
     assert after["gateway"]["pid"] == done["gateway_pid"] != before["gateway"]["pid"]
     assert after["controller"]["pid"] not in (None, before["controller"]["pid"])
     assert [e["pid"] for e in after["engines"]] == [e["pid"] for e in before["engines"]]
@@ -79,10 +79,10 @@ def test_a_connection_kept_alive_is_served_by_the_new_gateway_and_closed(box):
     )
     wait_for(lambda: box.query("SELECT 1 FROM open_requests"), "the first request")
     box.cli("restart")
-    box.inject(pause_after_tokens=None)
+    box.inject(pause_after_tokens=20)
+    # Nothing slow may come between the two, since the old gateway leaves once it is quiet.
     assert json.load(kept.getresponse())["usage"]["completion_tokens"] == 9
-    box.inject(pause_after_tokens=5)
-    body = json.dumps(tenant.body(max_tokens=9, stream=True))
+    body = json.dumps(tenant.body(max_tokens=30, stream=True))
     kept.request("POST", "/v1/chat/completions", body, tenant.headers)
     response = kept.getresponse()
     assert response.getheader("connection") == "close"

@@ -21,6 +21,13 @@ from tests.support.waiting import free_port, wait_for
 
 TOKENBOOTH = [sys.executable, "-m", "appliance"]
 _names = itertools.count(1)
+_UNLESS_SET = {
+    # The canary would use up a test's injected faults, and show among what engines received.
+    "[isolation]": "canary_seconds = 86400",
+    # An engine that a test holds still must stay, however long the machine takes over the test.
+    "[engines]": "stall_seconds = 600",
+    "[deadlines]": "silence_seconds = 600",
+}
 
 
 class Tenant:
@@ -91,9 +98,9 @@ class Box:
         # More variables for its processes.
         self.environment = {}
         self.home.prepare()
-        # The canary would use up a test's injected faults, and show among what engines received.
-        if "[isolation]" not in settings:
-            settings += "\n[isolation]\ncanary_seconds = 86400\n"
+        for section, line in _UNLESS_SET.items():
+            if section not in settings:
+                settings += f"\n{section}\n{line}\n"
         self.home.settings.write_text(settings)
 
     def __enter__(self):
@@ -137,7 +144,7 @@ class Box:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(seconds)
         try:
-            wait_for(lambda: not self.processes(), "the box's processes to end", 10)
+            wait_for(lambda: not self.processes(), "the box's processes to end")
         finally:
             for pid in self.processes():
                 with contextlib.suppress(ProcessLookupError):

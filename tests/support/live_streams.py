@@ -75,11 +75,11 @@ class LiveStreams:
             if not response.is_success:
                 return response.status_code
             self.longest_wait = max(self.longest_wait, time.monotonic() - began)
-            self.open += 1
+            self.open += tokens > 1
             try:
                 *_, last, done, _ = [b"", b"", *(await response.aread()).split(b"\n\n")]
             finally:
-                self.open -= 1
+                self.open -= tokens > 1
         if done != b"data: [DONE]":
             return "error event"
         written = json.loads(last.removeprefix(b"data: "))["usage"]["completion_tokens"]
