@@ -36,7 +36,9 @@ from appliance.controller import (
 )
 from appliance.controller.access import guard, provide_call
 from appliance.controller.backend import Backend
+from appliance.controller.openapi import show_openapi
 from appliance.errors import Invalid, TokenboothError
+from appliance.protocol import json_text
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ ROUTES = [
     *alert_routes.ROUTES,
     *screen_routes.ROUTES,
     *maintenance_routes.ROUTES,
+    show_openapi,
 ]
 
 
@@ -83,9 +86,12 @@ async def _check_body(request: Request[Any, Any, Any]) -> None:
     """Litestar converts leniently: it would take an `amount_nano` of 5.00 for five billionths."""
     expected = request.route_handler.parsed_fn_signature.parameters.get("data")
     if expected is not None:
+        body = await request.body()
         try:
-            msgspec.json.decode(await request.body() or b"null", type=expected.annotation)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            msgspec.json.decode(body or b"null", type=expected.annotation)
+        except json_text.NOT_JSON as error:
+            if json_text.is_half_a_pair(body, error):
+                raise Invalid(json_text.HALF_A_PAIR) from error
             raise Invalid(f"The body is not the JSON that this route takes: {error}.") from error
 
 
