@@ -146,7 +146,11 @@ def _history(box, refunded):
     """The admin API's answers that time does not change."""
     paths = ["/tenants", "/keys", "/operators", "/prices?history=true"]
     paths += ["/tenants/acme/credits", "/tenants/globex/credits", f"/ledger/requests/{refunded}"]
-    return {path: box.admin("GET", path) for path in paths}
+    answers = {path: box.admin("GET", path) for path in paths}
+    for price in answers["/prices?history=true"]:
+        # To a clock that is behind the release's, it has not begun.
+        del price["state"]
+    return answers
 
 
 def _make_impersonal(home, test_secrets):
