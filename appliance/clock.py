@@ -8,6 +8,7 @@ Micros = int
 
 SECOND: Micros = 1_000_000
 MINUTE: Micros = 60 * SECOND
+HOUR: Micros = 60 * MINUTE
 DAY: Micros = 86_400 * SECOND
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

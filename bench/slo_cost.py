@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from appliance.clock import DAY, MINUTE, SECOND
+from appliance.clock import DAY, HOUR, MINUTE, SECOND
 from appliance.host.home import Home
-from appliance.observe.slo.burn import HOUR
 from appliance.observe.slo.follower import add_history, follow
 from appliance.observe.slo.history import history
 from appliance.observe.slo.objectives import TIERS

@@ -14,6 +14,7 @@ from msgspec import Struct
 from appliance.cli.common import Invocation, fields, with_invocation
 from appliance.cli.progress import ProgressLine
 from appliance.errors import Unavailable
+from appliance.host.processes import stop_signals
 
 if TYPE_CHECKING:
     from appliance.demo.live import LiveDemo
@@ -43,7 +44,7 @@ def demo(invocation: Invocation, port: int | None) -> None:
     """
     progress, context = ProgressLine(), click.get_current_context()
     is_named = context.params["home"] or context.meta.get("home") or os.getenv("TOKENBOOTH_HOME")
-    for number in _stop_signals():
+    for number in stop_signals():
         signal.signal(number, _interrupt)
     from appliance.demo.live import live_demo
 
@@ -63,14 +64,9 @@ def demo(invocation: Invocation, port: int | None) -> None:
     sys.exit(status)
 
 
-def _stop_signals() -> list[signal.Signals]:
-    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
-
-
 def _ignore_stop_signals() -> None:
     """Stopping takes a moment, and a second signal would leave it half done."""
-    for number in _stop_signals():
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -111,7 +107,7 @@ async def _show(live: "LiveDemo") -> int:
     choices = [(kind.label, partial(live.incidents.start, name)) for name, kind in KINDS.items()]
     ending = ("End the incident now", live.incidents.end)
     screen = OperatorScreen(live.admin, [*choices, ending], note=f"alerts {SPEED_UP}×")
-    for number in _stop_signals():
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, screen.exit)
     await screen.run_async()
     return screen.return_code or 0

@@ -157,7 +157,7 @@ def list_all(invocation: Invocation, connection: Connection, tenant: str | None)
             k.id,
             k.tenant,
             k.name,
-            _state(k),
+            k.state_at(datetime.now(UTC)),
             ",".join(k.scopes),
             moment_text(k.expires_at),
             _limits(k),
@@ -182,12 +182,6 @@ def _facts(shown: Key) -> list[tuple[str, object]]:
         ("Expires", moment_text(shown.expires_at) or "never"),
         ("Limits", _limits(shown) or "only the tenant's"),
     ]
-
-
-def _state(shown: Key) -> str:
-    if shown.revoked_at:
-        return "revoked"
-    return "expired" if shown.expires_at and shown.expires_at <= datetime.now(UTC) else "active"
 
 
 def _limits(shown: Key) -> str | None:

@@ -1,6 +1,7 @@
 """`tokenbooth slo`."""
 
 import math
+from typing import get_args
 
 import click
 
@@ -12,8 +13,9 @@ from appliance.cli.durations import DURATION
 from appliance.client import slo as slos
 from appliance.client.connection import Connection
 from appliance.observe.slo.views import ObjectiveTerms
+from appliance.tenants.tenants import Tier
 
-_TIER = click.Choice(["shared", "reserved", "dedicated"])
+_TIER = click.Choice(get_args(Tier))
 _STEP_MINUTES = (1, 5, 15, 60, 360, 1440)
 _MOST_ROWS = 60
 

@@ -14,6 +14,7 @@ from appliance.cli.welcome import Welcome, welcome_text
 from appliance.errors import Conflict
 from appliance.host.home import Home
 from appliance.host.locks import Lock, is_held
+from appliance.host.processes import forbid_core_dumps, stop_signals
 from appliance.host.service.layout import TARGET, is_service
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ def up(
     from appliance.host.certificates import check_certificate
     from appliance.host.ports import Port, check_admin_port, check_port
     from appliance.host.preparation import prepare_box
-    from appliance.host.processes import forbid_core_dumps
     from appliance.host.settings import load_settings
 
     home, progress, stop = invocation.home, ProgressLine(), _StopSignals()
@@ -94,10 +94,8 @@ class _StopSignals:
     def __init__(self) -> None:
         self.count = 0
         self.interrupting = True
-        signal.signal(signal.SIGINT, self._received)
-        signal.signal(signal.SIGTERM, self._received)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            signal.signal(signal.SIGHUP, self._received)
+        for number in stop_signals():
+            signal.signal(number, self._received)
 
     def _received(self, *_: object) -> None:
         self.count += 1

@@ -13,10 +13,10 @@ from appliance.billing.money import NANO, parse_amount
 from appliance.billing.price import PriceList, approved_prices
 from appliance.billing.price_changes import NewPrice, seed_list_price, set_price
 from appliance.billing.tuning import BillingSettings
-from appliance.clock import DAY, Micros
+from appliance.clock import DAY, HOUR, Micros
 from appliance.demo import story
 from appliance.demo.fleet_history import write_fleet
-from appliance.demo.story import HOUR, Company
+from appliance.demo.story import Company
 from appliance.demo.traffic import Deployment, Month, generate
 from appliance.fleet.pool_changes import change_pool
 from appliance.fleet.pool_orders import PoolChange

@@ -8,11 +8,10 @@ import math
 from dataclasses import dataclass
 
 from appliance.billing.money import NANO
-from appliance.clock import DAY, MINUTE, Micros
+from appliance.clock import DAY, HOUR, MINUTE, Micros
 from appliance.simulator.models import CHAT, EMBED, VISION
 from appliance.tenants.tenants import Tier
 
-HOUR: Micros = 60 * MINUTE
 DAYS = 30
 GPUS = 8
 SCALE = 32

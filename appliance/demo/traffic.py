@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from appliance.clock import DAY, MINUTE, SECOND, Micros
+from appliance.clock import DAY, HOUR, MINUTE, SECOND, Micros
 from appliance.demo import story
-from appliance.demo.story import HOUR, SLOTS, Company, Habit
+from appliance.demo.story import SLOTS, Company, Habit
 from appliance.simulator.models import CHAT, EMBED, VISION
 
 _GPUS = {CHAT: (0, 1, 2, 3, 4), VISION: (5, 6), EMBED: (7,)}

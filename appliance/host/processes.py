@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import signal
 import socket
 from pathlib import Path
 
@@ -13,6 +14,12 @@ def forbid_core_dumps() -> None:
     # The kernel ignores that limit when it pipes dumps to a program. This leaves memory out.
     with contextlib.suppress(OSError):
         Path("/proc/self/coredump_filter").write_text("0", encoding="ascii")
+
+
+def stop_signals() -> list[signal.Signals]:
+    """A closed terminal stops it too, unless it was started under `nohup`."""
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
 
 
 def allow_most_open_files() -> None:

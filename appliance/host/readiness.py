@@ -3,6 +3,7 @@
 import httpx
 
 from appliance.errors import Unavailable
+from appliance.fleet import maintenance
 from appliance.fleet.overview import engine_views, pool_views
 from appliance.host.home import Home
 from appliance.observe.desks import live_desks
@@ -12,7 +13,7 @@ from appliance.store.database import Store
 def waiting_for(home: Home, store: Store, url: str) -> str | None:
     """What is still awaited, or None. Raises when no pool will ever serve."""
     # In maintenance no engine runs, and only the gateway is awaited.
-    is_open = store.value("SELECT maintenance_at FROM box") is None
+    is_open = not maintenance.is_closed(store)
     pools, engines = (pool_views(store), engine_views(store)) if is_open else ([], [])
     coming = [engine for engine in engines if engine.state in ("starting", "warming")]
     lacking = [pool for pool in pools if pool.min_replicas and not pool.ready]

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from appliance.clock import MINUTE
+from appliance.clock import HOUR, MINUTE
 from appliance.errors import Conflict, Invalid
 from appliance.observe import events
 from appliance.store.database import Store
@@ -10,8 +10,6 @@ from appliance.tenants import audit
 from appliance.tenants.audit import Act
 from appliance.tenants.keys import get_key
 from appliance.tenants.tenants import Tenant, get_tenant
-
-_HOUR = 60 * MINUTE
 
 
 class RotationOrder(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -64,7 +62,7 @@ def _raise_groups(store: Store, which: str, value: object) -> dict[str, int]:
 def _take_turn(store: Store, act: Act, tenant: Tenant, per_hour: int) -> Conflict | None:
     # Rows from the future would otherwise outlast a clock that has been put right.
     expired = "DELETE FROM salt_rotations WHERE at NOT BETWEEN ? AND ?"
-    store.execute(expired, [act.at - _HOUR + 1, act.at + MINUTE])
+    store.execute(expired, [act.at - HOUR + 1, act.at + MINUTE])
     [(done, alerted, oldest)] = store.execute(
         """SELECT total(NOT refused), total(refused), min(at) FILTER (WHERE NOT refused)
            FROM salt_rotations WHERE tenant_id = ?""",
@@ -84,6 +82,6 @@ def _take_turn(store: Store, act: Act, tenant: Tenant, per_hour: int) -> Conflic
         )
     return Conflict(
         f"The salts of tenant '{tenant.name}' have been rotated {done:.0f} times in an hour. Try "
-        f"again in {-((act.at - oldest - _HOUR) // MINUTE)} minutes, or raise rotations_per_hour "
+        f"again in {-((act.at - oldest - HOUR) // MINUTE)} minutes, or raise rotations_per_hour "
         "under [isolation] in the settings."
     )

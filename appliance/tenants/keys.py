@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, convert, structs
 
-from appliance.clock import from_datetime
+from appliance.clock import from_datetime, to_datetime
 from appliance.errors import Conflict, Invalid, NotFound, did_you_mean
 from appliance.store.database import Params, Store
 from appliance.tenants import audit
@@ -25,6 +25,7 @@ from appliance.tenants.dated_rows import dated_rows
 from appliance.tenants.tenants import Tenant, get_tenant, given_fields, refuse_closed
 
 Scope = Literal["inference", "manage"]
+KeyState = Literal["active", "revoked", "expired"]
 
 _LATEST_EXPIRY = datetime(9999, 1, 1, tzinfo=UTC)
 _MOST_MODELS = 100
@@ -78,6 +79,11 @@ class Key(KeyTerms, frozen=True, kw_only=True, forbid_unknown_fields=False):
     revoked_at: datetime | None
     # The key that made it; None when an operator did.
     made_by: str | None
+
+    def state_at(self, now: datetime) -> KeyState:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= now else "active"
 
 
 class IssuedKey(Key, frozen=True, kw_only=True):
@@ -153,7 +159,7 @@ def replace_key(store: Store, act: Act, key_id: str, order: Replacement) -> Issu
     """A new key on the old one's terms. The keys that the old one made end with it."""
     with store.write():
         old = get_key(store, key_id)
-        if old.revoked_at or (old.expires_at and from_datetime(old.expires_at) <= act.at):
+        if old.state_at(to_datetime(act.at)) != "active":
             raise Conflict(f"Key {key_id} has ended. Make a new one with `tokenbooth key add`.")
         new = add_key(
             store, act, old.tenant, old, old.made_by, replacing=old, keep_cache=order.keep_cache

@@ -3,7 +3,8 @@
 from msgspec import structs
 
 from appliance.admission.limits import Limits
-from appliance.clock import Micros, day_of
+from appliance.billing.months import month_of
+from appliance.clock import Micros
 from appliance.host.settings import TierSettings, with_defaults
 from appliance.store.database import Store
 from appliance.tenants.checks import LIMIT_NAMES
@@ -24,11 +25,6 @@ class TenantOverview(Tenant, frozen=True, kw_only=True):
 def tenant_overview(store: Store, name: str, tiers: TierSettings, now: Micros) -> TenantOverview:
     with store.read():
         tenant = get_tenant(store, name)
-        month = day_of(now)[:7]
-        spent = store.value(
-            "SELECT spent_nano FROM spend WHERE tenant_id = ? AND key_id = '' AND month = ?",
-            [tenant.id, month],
-        )
         running = store.value("SELECT count(*) FROM open_requests WHERE tenant_id = ?", [tenant.id])
         pools = store.execute("SELECT name FROM pools WHERE tenant_id = ? AND enabled", [tenant.id])
         own_limits = Limits(**{limit: getattr(tenant, limit) for limit in LIMIT_NAMES})
@@ -36,10 +32,15 @@ def tenant_overview(store: Store, name: str, tiers: TierSettings, now: Micros) -
         return TenantOverview(
             **structs.asdict(tenant),
             available_nano=0 if tenant.arrears_nano else max(0, funds),
-            month=month,
-            month_spent_nano=spent or 0,
+            month=month_of(now),
+            month_spent_nano=spent_this_month(store, tenant.id, now),
             open_requests=running,
             limits_in_force=with_defaults(own_limits, tiers.of(tenant.tier)),
             reservations=reserved_slots(store, tenant.id),
             dedicated_pools=[pool for (pool,) in pools],
         )
+
+
+def spent_this_month(store: Store, tenant_id: int, now: Micros) -> int:
+    sql = "SELECT spent_nano FROM spend WHERE tenant_id = ? AND key_id = '' AND month = ?"
+    return int(store.value(sql, [tenant_id, month_of(now)]) or 0)

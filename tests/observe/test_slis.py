@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.clock import DAY, MINUTE, SECOND
+from appliance.clock import DAY, HOUR, MINUTE, SECOND
 from appliance.errors import Invalid, NotFound, StoreUnavailable
 from appliance.observe import bookmarks
 from appliance.observe.slo import objectives, tallies
-from appliance.observe.slo.burn import HOUR
 from appliance.observe.slo.follower import add_history, follow
 from appliance.observe.slo.histogram import Histogram
 from appliance.observe.slo.history import history

@@ -8,8 +8,6 @@ from appliance.host.home import Home
 from appliance.observe import events
 from appliance.store.database import Store
 
-_HOUR = 60 * clock.MINUTE
-
 
 def _mark(home: Home) -> Path:
     return home.run / "last-backup"
@@ -31,7 +29,7 @@ def alert_if_stale(home: Home, store: Store, settings: BackupSettings, now: cloc
         last = _mark(home).stat().st_mtime_ns // 1000
     except FileNotFoundError:
         return
-    hours = (now - last) / _HOUR
+    hours = (now - last) / clock.HOUR
     told = "SELECT 1 FROM events WHERE kind = 'backup_stale' AND at > ?"
     if hours > settings.stale_hours and not store.value(told, [max(last, now - clock.DAY)]):
         message = (

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from appliance import clock
 from appliance.analytics.export import export_last
+from appliance.billing.currency import box_currency
 from appliance.billing.verification import Verification
 from appliance.errors import Conflict, Invalid
 from appliance.host.backup import archive, swap
@@ -132,7 +133,7 @@ def _verify(
         )
     with Store(new.store) as store:
         settle_open_requests(store, clock.now())
-        currency, models = store.value("SELECT currency FROM box"), served_models(store)
+        currency, models = box_currency(store), served_models(store)
         simulated = simulated_gpus(store)
         webhooks = [name for (name,) in store.execute("SELECT name FROM webhooks ORDER BY id")]
     remade = [new.master_secret.name, *[new.admin_token.name] * index.had_admin_token]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from appliance.clock import MINUTE, SECOND, Micros, from_datetime
+from appliance.clock import HOUR, MINUTE, SECOND, Micros, from_datetime
 from appliance.fleet.gpu_faults import strains
 from appliance.fleet.gpu_views import GpuView, list_gpus
 from appliance.fleet.pool_rows import pool_by_id
@@ -19,7 +19,7 @@ from appliance.observe.explain.evidence import (
     troubled_span,
 )
 from appliance.observe.slo import tallies
-from appliance.observe.slo.burn import HOUR, burn_rate, scaled
+from appliance.observe.slo.burn import burn_rate, scaled
 from appliance.observe.slo.objectives import InForce, target_of
 from appliance.observe.slo.tallies import Series
 from appliance.observe.slo.tally import SLIS, Tally

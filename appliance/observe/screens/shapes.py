@@ -1,7 +1,6 @@
 """One snapshot for each screen. None always means unknown, or that there is none."""
 
 from datetime import datetime
-from typing import Literal
 
 from msgspec import Struct
 
@@ -12,6 +11,7 @@ from appliance.fleet.overview import EngineView, PoolView
 from appliance.fleet.reports import EventView, Mode
 from appliance.observe.screens.traffic import Latency
 from appliance.registry.rollouts.views import RolloutView
+from appliance.tenants.keys import KeyState
 from appliance.tenants.operators import Role
 
 
@@ -91,7 +91,7 @@ class KeyLine(_Shape, frozen=True, kw_only=True):
     id: str
     name: str | None
     scopes: tuple[str, ...]
-    state: Literal["active", "revoked", "expired"]
+    state: KeyState
     # The day is known for ever, and the time while its request is among the latest records.
     last_used_day: str | None
     last_used_at: datetime | None

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from appliance.billing.currency import box_currency
 from appliance.clock import SECOND, Micros, to_datetime
-from appliance.fleet import gpu_views, reports
+from appliance.fleet import gpu_views, maintenance, reports
 from appliance.fleet.overview import PoolView
 from appliance.fleet.reports import EventView
 from appliance.host.home import Home
@@ -75,7 +75,7 @@ class Look:
                 live_desks(store, home),
                 self._status.pools,
                 self._gpus,
-                in_maintenance=store.value("SELECT maintenance_at FROM box") is not None,
+                in_maintenance=maintenance.is_closed(store),
                 now=now,
             ),
         )

@@ -6,15 +6,15 @@ from functools import cache
 
 from appliance.admission.limits import Limits
 from appliance.billing.running import list_running
-from appliance.clock import DAY, MINUTE, Micros, day_of, to_datetime
+from appliance.clock import DAY, HOUR, Micros, day_of, to_datetime
 from appliance.host.settings import TierSettings, with_defaults
 from appliance.observe.screens.shapes import KeyLine, TenantDetail, TenantLine, TenantUse
 from appliance.observe.screens.traffic import MinuteUse, Traffic
 from appliance.store.database import Store
 from appliance.tenants.keys import Key, list_keys
+from appliance.tenants.overview import spent_this_month
 from appliance.tenants.tenants import find_tenant
 
-_HOUR = 60 * MINUTE
 _PACE_DAYS = 7
 _MOST_REQUESTS = 500
 _IDLE = MinuteUse()
@@ -36,7 +36,6 @@ _CAUSES = """
     SELECT code, sum(count) FROM refusals WHERE minute_at > ? AND tenant_id = ?
     GROUP BY 1 ORDER BY 2 DESC, 1"""
 _LAST_DAYS = "SELECT key_id, max(day) FROM totals WHERE tenant_id = ? GROUP BY 1"
-_MONTH = "SELECT spent_nano FROM spend WHERE tenant_id = ? AND key_id = '' AND month = ?"
 
 
 def spent_today(store: Store, now: Micros) -> dict[int, int]:
@@ -71,7 +70,7 @@ def tenant_lines(
         return with_defaults(Limits(rpm=rpm, tpm=tpm, streams=streams), tiers.of(tier))
 
     uses, streams = traffic.last_minute(), dict(store.execute(_STREAMS))
-    refused = dict(store.execute(_REFUSED, [now - _HOUR]))
+    refused = dict(store.execute(_REFUSED, [now - HOUR]))
     days = [day_of(now - (_PACE_DAYS - 1) * DAY), day_of(now)]
     week = {tenant: rest for tenant, *rest in store.execute(_WEEK, days)}
     lines = []
@@ -103,7 +102,7 @@ def days_left(funds_nano: int, spent_nano: int, over: Micros) -> float | None:
     """A pace is taken over an hour at least, so that a first request forecasts no ruin."""
     if spent_nano <= 0:
         return None
-    return round(max(0, funds_nano) / spent_nano * max(over, _HOUR) / DAY, 2)
+    return round(max(0, funds_nano) / spent_nano * max(over, HOUR) / DAY, 2)
 
 
 def tenant_detail(store: Store, traffic: Traffic, name: str, now: Micros) -> TenantDetail | None:
@@ -115,8 +114,8 @@ def tenant_detail(store: Store, traffic: Traffic, name: str, now: Micros) -> Ten
         held_nano=tenant.held_nano,
         credit_line_nano=tenant.credit_line_nano,
         budget_nano=tenant.budget_nano,
-        month_spent_nano=store.value(_MONTH, [tenant.id, day_of(now)[:7]]) or 0,
-        refusals=dict(store.execute(_CAUSES, [now - _HOUR, tenant.id])),
+        month_spent_nano=spent_this_month(store, tenant.id, now),
+        refusals=dict(store.execute(_CAUSES, [now - HOUR, tenant.id])),
         keys=[
             _key_line(key, traffic.key_used_at(key.id), last_days.get(key.id), to_datetime(now))
             for key in list_keys(store, name)
@@ -126,12 +125,11 @@ def tenant_detail(store: Store, traffic: Traffic, name: str, now: Micros) -> Ten
 
 
 def _key_line(key: Key, used_at: Micros | None, last_day: str | None, now: datetime) -> KeyLine:
-    expired = key.expires_at is not None and key.expires_at <= now
     return KeyLine(
         id=key.id,
         name=key.name,
         scopes=key.scopes,
-        state="revoked" if key.revoked_at else "expired" if expired else "active",
+        state=key.state_at(now),
         last_used_day=last_day if used_at is None else day_of(used_at),
         last_used_at=None if used_at is None else to_datetime(used_at),
     )

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from appliance.clock import DAY, MINUTE, SECOND, Micros
+from appliance.clock import DAY, HOUR, MINUTE, SECOND, Micros
 from appliance.observe.alert_tuning import AlertSettings
 from appliance.observe.alerts.views import Urgency
 from appliance.observe.slo.tally import Events
 from appliance.observe.slo.views import Burn
 
-HOUR = 60 * MINUTE
 WINDOWS: dict[str, Micros] = {
     "5m": 5 * MINUTE,
     "30m": 30 * MINUTE,

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
-from appliance.clock import DAY, MINUTE, SECOND, Micros
+from appliance.clock import DAY, HOUR, MINUTE, SECOND, Micros
 from appliance.observe.slo import tallies
-from appliance.observe.slo.burn import HOUR
 from appliance.observe.slo.tallies import Series
 from appliance.store.database import Store
 

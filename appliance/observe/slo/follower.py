@@ -6,10 +6,9 @@ from itertools import islice
 
 from msgspec import Struct, structs
 
-from appliance.clock import MINUTE, SECOND, Micros
+from appliance.clock import HOUR, MINUTE, SECOND, Micros
 from appliance.observe import bookmarks
 from appliance.observe.slo import downtime, tallies
-from appliance.observe.slo.burn import HOUR
 from appliance.observe.slo.downtime import IsAlive, Outage
 from appliance.observe.slo.objectives import InForce
 from appliance.observe.slo.tallies import NO_POOL, SLICE, Series, floor

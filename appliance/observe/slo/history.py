@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 
-from appliance.clock import DAY, MINUTE, SECOND, Micros, to_datetime
+from appliance.clock import DAY, HOUR, MINUTE, SECOND, Micros, to_datetime
 from appliance.errors import Invalid, NotFound, did_you_mean
 from appliance.observe.slo import tallies
-from appliance.observe.slo.burn import HOUR
 from appliance.observe.slo.objectives import InForce, check_tier, target_of
 from appliance.observe.slo.standing import pool_names
 from appliance.observe.slo.tally import SLIS, Tally

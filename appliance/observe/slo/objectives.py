@@ -1,5 +1,7 @@
 """The objectives of each pool and tier: the defaults, and what operators have set over them."""
 
+from typing import get_args
+
 from msgspec import structs
 
 from appliance.errors import Invalid, did_you_mean
@@ -10,6 +12,7 @@ from appliance.store.database import Store
 from appliance.tenants import audit
 from appliance.tenants.audit import Act
 from appliance.tenants.checks import check_text
+from appliance.tenants.tenants import Tier
 
 DEFAULTS = Objectives(
     first_token_seconds=1.0,
@@ -18,7 +21,7 @@ DEFAULTS = Objectives(
     latency_target=0.99,
     availability_target=0.995,
 )
-TIERS = ("shared", "reserved", "dedicated")
+TIERS = get_args(Tier)
 
 _TERMS = Objectives.__struct_fields__
 # The least and the most of each term, and what to say outside them.

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from appliance.clock import DAY, MINUTE, SECOND, Micros
-from appliance.observe.slo.burn import HOUR
+from appliance.clock import DAY, HOUR, MINUTE, SECOND, Micros
 from appliance.observe.slo.histogram import Histogram
 from appliance.observe.slo.tally import COUNT_NAMES, Counts, Tally, counts_of
 from appliance.store.database import Store

@@ -17,6 +17,7 @@ from prometheus_client.core import (
 from appliance.admission.load import PoolLoad
 from appliance.billing.money import NANO
 from appliance.clock import SECOND, Micros
+from appliance.fleet import maintenance
 from appliance.fleet.gpu_faults import strains
 from appliance.fleet.gpu_views import GpuView, list_gpus
 from appliance.host.home import Home
@@ -214,10 +215,7 @@ def _box(scrape: Scrape) -> Iterator[Metric]:
     total, _, free = shutil.disk_usage(home.root)
     plain = {
         "gateway_up": ("1 while a gateway runs.", is_gateway_up(store, is_alive)),
-        "maintenance": (
-            "1 during maintenance.",
-            store.value("SELECT maintenance_at IS NOT NULL FROM box"),
-        ),
+        "maintenance": ("1 during maintenance.", maintenance.is_closed(store)),
         "settlement_lag_seconds": (
             "Time since the gateway last committed.",
             downtime.settlement_lag(store, is_alive, now) / SECOND,
