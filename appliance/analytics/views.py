@@ -2,13 +2,13 @@
 
 import os
 import re
-from pathlib import Path
 
 from msgspec import Struct
 
 from appliance.analytics import duck
 from appliance.analytics.folder import UsageFolder
 from appliance.errors import Forbidden, NotFound, Unavailable
+from appliance.host.user_files import typed_path
 from appliance.shipped import shipped_folder
 
 _VIEW = re.compile(
@@ -31,7 +31,7 @@ def open_usage(folder: str | os.PathLike[str], **config: str) -> duck.Duck:
     """
     import duckdb
 
-    root = Path(folder).expanduser().resolve()
+    root = typed_path(folder)
     try:
         UsageFolder(root).views.stat()
     except (FileNotFoundError, NotADirectoryError):

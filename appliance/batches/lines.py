@@ -8,6 +8,7 @@ from math import inf
 import msgspec
 from msgspec import Raw, Struct
 
+from appliance.protocol import json_text
 from appliance.protocol.errors import Fault, quoted
 
 _LONGEST_CUSTOM_ID = 512
@@ -73,7 +74,9 @@ def read_line(number: int, text: bytes | None, endpoint: str) -> Line:
         return Line(number, fault=Fault("invalid_json", "It is not UTF-8. Save the file as that."))
     except msgspec.ValidationError:
         return Line(number, fault=Fault("invalid_json", _SHAPE))
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, RecursionError) as error:
+        if json_text.is_half_a_pair(text, error):
+            return Line(number, fault=Fault("invalid_json", json_text.HALF_A_PAIR))
         return Line(number, fault=Fault("invalid_json", f"It is not valid JSON. {_SHAPE}"))
     if not (isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_CUSTOM_ID):
         message = f"'custom_id' must be a string of 1 to {_LONGEST_CUSTOM_ID} characters."

@@ -1,6 +1,5 @@
 """`tokenbooth backup`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -13,6 +12,7 @@ from appliance.cli.passphrase import (
 )
 from appliance.cli.progress import ProgressLine
 from appliance.errors import Conflict, NotFound
+from appliance.host.user_files import typed_path
 
 if TYPE_CHECKING:
     from appliance.host.backup.making import Backup
@@ -44,7 +44,7 @@ def backup(
     from appliance.host.backup.making import make_backup
 
     source = passphrase_source(passphrase_file, without_secrets, twice=True)
-    path, progress = Path(destination).expanduser().resolve(), ProgressLine()
+    path, progress = typed_path(destination), ProgressLine()
     if destination.endswith("/") and not path.is_dir():
         raise NotFound(f"There is no folder {path}. Make it, or choose another place.")
     clean_up_when_terminated()

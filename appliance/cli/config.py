@@ -10,6 +10,7 @@ from appliance.cli.common import Invocation, cell, with_invocation
 from appliance.host.setting_changes import Change, changes, check_usable, flattened, in_force
 from appliance.host.settings import Settings, load_settings
 from appliance.host.toml_files import read_toml
+from appliance.host.user_files import typed_path
 
 _NEEDS = {
     "nothing": "needs no restart",
@@ -45,7 +46,7 @@ def check(call: Invocation, file: Path | None) -> None:
         lines.append("The box is not running. It reads its settings when it starts.")
     elif not changed:
         lines.append("The running box has the same settings.")
-    elif file and file.resolve() != home.settings.resolve():
+    elif file and typed_path(file) != typed_path(home.settings):
         lines.append(f"Once it is copied to {home.settings}:")
     lines += map(_change_line, changed)
     result = {"file": str(path), "running": running is not None, "changes": changed}

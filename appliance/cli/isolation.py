@@ -11,6 +11,7 @@ from appliance.client.connection import Connection
 from appliance.errors import NotFound
 from appliance.host.home import Home
 from appliance.host.processes import forbid_core_dumps
+from appliance.host.user_files import typed_path
 from appliance.isolation import signing
 from appliance.isolation.health import EngineHealth, Health
 
@@ -86,7 +87,7 @@ def rotate_secret(invocation: Invocation, file: Path | None) -> None:
 
     forbid_core_dumps()
     home = invocation.home
-    done = rotate_master_secret(home, (file or home.master_secret).resolve())
+    done = rotate_master_secret(home, typed_path(file or home.master_secret))
     invocation.show(
         done,
         lambda: (

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -132,6 +133,9 @@ def tokenbooth(context: click.Context, home: str | None, as_json: bool) -> None:
 def main() -> None:
     # httpx would load rich and pygments for a command line of its own, which takes 50 ms.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    # A name can hold any character, and a terminal that is not UTF-8 cannot show them all.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(tokenbooth.main(prog_name="tokenbooth", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

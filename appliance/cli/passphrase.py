@@ -4,6 +4,7 @@ import functools
 import signal
 import sys
 from collections.abc import Callable
+from typing import BinaryIO, cast
 
 import click
 
@@ -14,8 +15,6 @@ passphrase_file_option = click.option(
     metavar="FILE",
     help="Read the passphrase from FILE, or from standard input if it is -. The default is to ask.",
 )
-
-_LONGEST_BYTES = 4096
 
 
 def passphrase_source(file: str | None, without: bool, *, twice: bool) -> Callable[[], str] | None:
@@ -40,19 +39,13 @@ def _ask(twice: bool) -> str:
 
 
 def _read(file: str) -> str:
+    from appliance.host.backup.sealing import passphrase_in
+
     try:
         with click.open_file(file, "rb") as source:
-            content: bytes = source.read(_LONGEST_BYTES + 1)
+            return passphrase_in(cast(BinaryIO, source))
     except OSError as error:
         # Without the name, in case the passphrase itself was typed in its place.
         raise Invalid(
             f"Cannot read the passphrase file ({error.strerror}). Check its path."
         ) from None
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    try:
-        text = content.decode(encoding).strip("\r\n")
-    except UnicodeError:
-        text = ""
-    if not text or len(content) > _LONGEST_BYTES or "\n" in text:
-        raise Invalid("The passphrase file must hold one line of text. Save it so, as UTF-8.")
-    return text

@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -16,6 +15,7 @@ from appliance.cli.passphrase import (
 )
 from appliance.cli.progress import ProgressLine
 from appliance.errors import Conflict, Invalid
+from appliance.host.user_files import typed_path
 
 if TYPE_CHECKING:
     from appliance.host.backup.losses import Losses
@@ -57,7 +57,7 @@ def restore(
     from appliance.host.backup.restoring import check_backup, open_backup, restore_backup
 
     source = passphrase_source(passphrase_file, without_secrets, twice=False)
-    opened, progress = open_backup(Path(file).expanduser().resolve(), source), ProgressLine()
+    opened, progress = open_backup(typed_path(file), source), ProgressLine()
     if passphrase_file is not None and opened.secrets is None:
         # Otherwise anyone could get an altered backup past the passphrase by dropping its seal.
         raise Invalid(

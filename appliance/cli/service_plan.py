@@ -9,6 +9,7 @@ import click
 from appliance.cli.progress import ProgressLine
 from appliance.errors import Invalid
 from appliance.host.service.layout import Layout
+from appliance.host.user_files import typed_path
 
 if TYPE_CHECKING:
     from appliance.host.service.installing import Step
@@ -22,7 +23,7 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="Show the plan, an
 def layout_at(root: str | None) -> Layout:
     if root is None:
         return Layout()
-    folder = Path(root).expanduser().resolve()
+    folder = typed_path(root)
     # An unset variable must not turn a staging run into a real one.
     if not root.strip() or folder == Path("/") or (folder.exists() and not folder.is_dir()):
         raise Invalid("--root takes a folder other than /. Leave it out to work on this machine.")

@@ -8,6 +8,9 @@ from appliance.analytics.duck import literal
 from appliance.analytics.views import describe_views
 from appliance.cli.results import Answerer, with_answerer
 from appliance.errors import Invalid, NotFound, did_you_mean
+from appliance.host.user_files import saved_text
+
+_NOT_TEXT = "The query is not valid UTF-8. Check its encoding."
 
 
 @click.command()
@@ -35,12 +38,19 @@ def sql(answerer: Answerer, query: str | None, views: bool, describe: str | None
             raise NotFound(f"There is no view {describe[:60]!r}.{hint}")
         query = _listing("column", known[describe].columns)
     elif query == "-":
-        query = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        query = _piped_query()
     if not query or not query.strip():
         raise Invalid("The query is empty. See what there is with `tokenbooth sql --views`.")
     if any("\ud800" <= character <= "\udfff" for character in query):
-        raise Invalid("The query is not valid UTF-8. Check its encoding.")
+        raise Invalid(_NOT_TEXT)
     answerer.answer(query)
+
+
+def _piped_query() -> str:
+    try:
+        return saved_text(sys.stdin.buffer.read())
+    except UnicodeError:
+        raise Invalid(_NOT_TEXT) from None
 
 
 def _listing(heading: str, meanings: dict[str, str]) -> str:

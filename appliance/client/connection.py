@@ -14,12 +14,16 @@ from appliance.client.failures import LAGGING_HEADER, FailureBody, from_wire
 from appliance.errors import Forbidden, Invalid, Unavailable
 from appliance.host.home import Home
 from appliance.host.service.layout import TARGET, is_service
+from appliance.host.user_files import saved_text
 from appliance.tenants.operators import Unauthenticated
 
 Shape = TypeVar("Shape")
 QueryValue = str | int | bool | None
 
 _NOT_TEXT = "Some of the text given is not valid UTF-8. Check the terminal's encoding."
+_TOO_LONG = "A name or a filter is far too long. Check what was typed."
+# The server refuses a longer one without saying why.
+_LONGEST_URL = 65_000
 
 
 class ControllerAway(Unavailable):
@@ -104,6 +108,10 @@ class Connection:
             )
         except UnicodeEncodeError as error:
             raise Invalid(_NOT_TEXT) from error
+        except httpx.InvalidURL as error:
+            raise Invalid(_TOO_LONG) from error
+        if len(request.url.raw_path) > _LONGEST_URL:
+            raise Invalid(_TOO_LONG)
         response = self._send(request)
         try:
             if response.is_error:
@@ -223,8 +231,8 @@ def _unreachable(url: str, error: httpx.ConnectError) -> Unavailable:
 
 def read_token(file: Path) -> str:
     try:
-        with file.open(encoding="utf-8-sig", errors="replace") as opened:
-            return _checked(opened.read(4096), str(file))
+        with file.open("rb") as opened:
+            return _checked(saved_text(opened.read(4096), "replace"), str(file))
     except OSError as error:
         # Without its name, which may be a token given in the file's place.
         raise Unauthenticated(

@@ -23,6 +23,7 @@ from appliance.gateway.errands import in_one_worker
 from appliance.gateway.parts import Part
 from appliance.gateway.responses import AnyRequest, respond
 from appliance.gateway.worker import Worker
+from appliance.protocol import json_text
 from appliance.protocol.errors import api_error
 from appliance.store.database import Store
 
@@ -37,6 +38,9 @@ class BatchOrder(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     completion_window: str
     metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
     output_expires_after: ExpiresAfter | None = None
+
+
+_ORDER = msgspec.json.Decoder(BatchOrder)
 
 
 @post("/v1/batches")
@@ -103,13 +107,14 @@ async def _read_order(call: Call) -> BatchOrder:
                 if len(body := body + piece) > _MOST_BODY_BYTES:
                     message = "The body is too large. Upload the requests to /v1/files."
                     raise api_error("body_too_large", message)
-        order = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=BatchOrder)
+        body = body.removeprefix(codecs.BOM_UTF8)
+        order = json_text.decode(_ORDER, body)
     except TimeoutError:
         raise api_error("body_timeout", f"The body did not arrive within {seconds:g} s.") from None
     except msgspec.ValidationError as error:
         raise api_error("invalid_value", f"{str(error)[:_LONGEST_COMPLAINT]}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise api_error("invalid_json", "The body must be one JSON object.") from None
+    except json_text.NOT_JSON as error:
+        raise json_text.not_json(body, error) from None
     if order.endpoint not in ENDPOINTS:
         message = f"'endpoint' must be one of {', '.join(ENDPOINTS)}."
         raise api_error("invalid_value", message, "endpoint")

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from appliance.gateway.account_routes import only_key_of, pool_of
 from appliance.gateway.key_routes import small_body
 from appliance.gateway.responses import AnyRequest, holder_of, respond
+from appliance.protocol import json_text
 from appliance.protocol.errors import api_error
 from appliance.registry.rollouts import scores
 
@@ -37,8 +38,8 @@ def _parse(body: bytes) -> Feedback:
     except msgspec.ValidationError:
         message = "Send just 'id', an answer's id, and 'score', a number from 0 to 1."
         raise api_error("invalid_value", message) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise api_error("invalid_json", "The body must be one JSON object.") from None
+    except json_text.NOT_JSON as error:
+        raise json_text.not_json(body, error) from None
 
 
 ROUTES = [take_feedback]

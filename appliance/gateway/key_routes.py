@@ -16,6 +16,7 @@ from appliance.gateway.access import Holder
 from appliance.gateway.account_routes import pool_of
 from appliance.gateway.account_shapes import Body, key_body
 from appliance.gateway.responses import AnyRequest, body_of, holder_of, respond
+from appliance.protocol import json_text
 from appliance.protocol.errors import api_error
 from appliance.store.database import Store
 from appliance.tenants import made_keys
@@ -40,6 +41,9 @@ class NewKey(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     streams: int | None = None
     max_context: int | None = None
     max_n: int | None = None
+
+
+_NEW_KEY = msgspec.json.Decoder(NewKey)
 
 
 @get("/v1/keys")
@@ -95,7 +99,7 @@ async def small_body(request: AnyRequest) -> bytes:
 
 def _terms(body: bytes) -> KeyTerms:
     try:
-        fields = msgspec.structs.asdict(msgspec.json.decode(body or b"{}", type=NewKey))
+        fields = msgspec.structs.asdict(json_text.decode(_NEW_KEY, body or b"{}"))
         limit, limit_nano = fields.pop("limit"), fields.pop("limit_nano")
         if limit is not None and limit_nano is not None:
             raise Invalid("Give limit or limit_nano, not both.")
@@ -105,8 +109,8 @@ def _terms(body: bytes) -> KeyTerms:
         spend_limit = limit_nano if limit is None else parse_amount(limit)
     except (msgspec.ValidationError, Invalid) as error:
         raise api_error("invalid_value", f"{str(error)[:200].rstrip('.')}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise api_error("invalid_json", "The body must be one JSON object.") from None
+    except json_text.NOT_JSON as error:
+        raise json_text.not_json(body, error) from None
     return KeyTerms(**fields, spend_limit_nano=spend_limit, spend_limit_monthly=monthly)
 
 

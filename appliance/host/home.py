@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from appliance.errors import Invalid
+from appliance.host.user_files import typed_path
 
 # A socket's path holds 107 bytes, and vLLM puts a 36-byte name in a folder of its own under ours.
 _LONGEST_SOCKET_FOLDER = 50
@@ -23,7 +24,7 @@ class Home:
         """`--home`, else `TOKENBOOTH_HOME`, else the XDG state folder."""
         state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
         named = chosen or os.environ.get("TOKENBOOTH_HOME") or Path(state, "tokenbooth")
-        return cls(Path(named).expanduser().resolve())
+        return cls(typed_path(named))
 
     @property
     def store(self) -> Path:
@@ -133,4 +134,4 @@ def user_cache() -> Path:
     """Engine environments and weights, shared by all of a user's homes."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     named = os.environ.get("TOKENBOOTH_CACHE") or Path(cache, "tokenbooth")
-    return Path(named).expanduser().resolve()
+    return typed_path(named)

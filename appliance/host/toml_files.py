@@ -3,7 +3,6 @@
 A mistake is reported as `PATH, line N: what is wrong`.
 """
 
-import codecs
 import math
 import re
 import tomllib
@@ -22,16 +21,10 @@ from appliance.host.toml_mistakes import (
     shape_mistake,
     syntax_mistake,
 )
+from appliance.host.user_files import saved_text
 
 Shape = TypeVar("Shape")
 
-# The UTF-32 marks come first, because one of them starts like a UTF-16 mark.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -49,20 +42,11 @@ def read_toml(path: Path, shape: type[Shape]) -> Shape:
 
 def _decode(content: bytes) -> str:
     try:
-        text = content.decode(_encoding_of(content), errors="surrogateescape")
+        text = saved_text(content, "surrogateescape")
     except UnicodeError:
         raise Mistake(None, "this is not readable text. Save it as UTF-8.") from None
     # Joined files have a mark on a later line too, and some DOS tools end a file with Ctrl-Z.
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).rstrip("\x1a")
-
-
-def _encoding_of(content: bytes) -> str:
-    for mark, encoding in _ENCODING_BY_MARK.items():
-        if content.startswith(mark):
-            return encoding
-    if content[:2].count(0) == 1:
-        return "utf-16-be" if content[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def _convert(text: str, shape: type[Shape]) -> Shape:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from appliance.errors import Invalid
+from appliance.host.user_files import typed_path
 from appliance.shipped import shipped_folder
 
 # The digest of each notebook as it was copied, which tells an outdated copy from an edited one.
@@ -23,7 +24,7 @@ class Copied(Struct, kw_only=True):
 
 
 def copy_notebooks(folder: Path) -> Copied:
-    folder = folder.expanduser().resolve()
+    folder = typed_path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

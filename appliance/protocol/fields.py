@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from appliance.errors import did_you_mean
-from appliance.protocol import field_policy
+from appliance.protocol import field_policy, json_text
 from appliance.protocol.errors import ApiError, api_error, quoted
 from appliance.protocol.nesting import OWN_DATA, check_inside, reserved_field
 
@@ -63,10 +63,8 @@ class FieldReader:
     def read(self, body: bytes, rules: FieldRules) -> Fields:
         try:
             fields = self._sort(_top_level(body), rules)
-        except RecursionError:
-            raise api_error("invalid_json", "The body is nested too deeply.") from None
-        except UnicodeDecodeError:
-            raise api_error("invalid_json", "The body is not valid UTF-8.") from None
+        except json_text.NOT_JSON as error:
+            raise json_text.not_json(body, error) from None
         for name in self.required:
             if name not in fields.typed:
                 raise api_error("invalid_value", f"The field '{name}' is required.", name)
@@ -85,7 +83,7 @@ class FieldReader:
                 if memoryview(raw)[0] in _OPENS_CONTAINER and _is_worth_a_look(name, raw):
                     check_inside(name, _ANYTHING.decode(raw), self._own_data)
                 if decoder is not None:
-                    fields.typed[name] = decoder.decode(raw)
+                    fields.typed[name] = json_text.decode(decoder, raw)
             except msgspec.DecodeError as error:
                 raise invalid_value(name[:80], error) from None
             if decoder is not None:
@@ -112,10 +110,7 @@ def invalid_value(name: str, error: msgspec.DecodeError) -> ApiError:
 
 
 def _top_level(body: bytes) -> dict[str, msgspec.Raw]:
-    try:
-        raw_fields = _TOP_LEVEL.decode(body)
-    except msgspec.DecodeError as error:
-        raise api_error("invalid_json", f"The body must be one JSON object: {error}.") from None
+    raw_fields = _TOP_LEVEL.decode(body)
     if len(raw_fields) > field_policy.MAX_FIELDS:
         raise api_error("invalid_json", f"The body has over {field_policy.MAX_FIELDS} fields.")
     return raw_fields

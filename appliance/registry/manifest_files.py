@@ -11,6 +11,7 @@ from appliance.errors import Conflict, Invalid, NotFound
 from appliance.host.cache_work import GB, Progress
 from appliance.host.home import Home
 from appliance.host.toml_files import read_toml
+from appliance.host.user_files import typed_path
 from appliance.registry.derived_manifest import derive_manifest
 from appliance.registry.manifest import Manifest, Source
 from appliance.registry.weights import HubUnreachable, describe_on_hub, local_weight_files
@@ -50,7 +51,7 @@ def find_manifest(
 ) -> Manifest:
     """`name` is a .toml file, a manifest's name, a folder or a hub name, tried in that order."""
     if name.lower().endswith(".toml"):
-        return read_manifest(_typed_path(name))
+        return read_manifest(_expanded(name))
     return _named(name.strip(), revision, known_manifests(home), device, gpu_bytes, progress)
 
 
@@ -82,11 +83,11 @@ def read_manifest(path: Path) -> Manifest:
         raise Invalid(f"{path}: {gap}")
     if manifest.source.folder is None:
         return manifest
-    folder = (path.parent / _typed_path(manifest.source.folder)).resolve()
+    folder = typed_path(path.parent / _expanded(manifest.source.folder))
     return structs.replace(manifest, source=Source(folder=str(folder)))
 
 
-def _typed_path(text: str) -> Path:
+def _expanded(text: str) -> Path:
     # Unlike Path's method, this does not raise for an unknown user.
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
@@ -149,7 +150,7 @@ def _named(
     if name.lower() in known:
         return known[name.lower()]
     if name.startswith(("/", "./", "../", "~/")) or (name and os.path.isdir(name)):  # noqa: PTH112
-        folder = _typed_path(name).resolve()
+        folder = typed_path(name)
         weight_bytes = sum(path.stat().st_size for path in local_weight_files(folder))
         name, source, licence = _name_for(folder), Source(folder=str(folder)), _licence_in(folder)
     elif _HUB_NAME.fullmatch(name):

@@ -15,6 +15,7 @@ from appliance.errors import Invalid, NotFound
 from appliance.host.cache_work import Progress, require_space, sole_writer
 from appliance.host.home import user_cache
 from appliance.host.private_files import write_private
+from appliance.host.user_files import typed_path
 from appliance.registry import hub
 from appliance.registry.byte_meter import ByteMeter
 from appliance.registry.digests import note_digest, notes_in
@@ -60,7 +61,7 @@ def _weights(manifest: Manifest, progress: Progress) -> Weights:
     source, pooling = manifest.source, manifest.task == "embedding"
     served = partial(hub.served_files, code=manifest.profile.remote_code, pooling=pooling)
     if source.folder is not None:
-        folder = Path(source.folder).expanduser().resolve()
+        folder = typed_path(source.folder)
         local_weight_files(folder)
         paths = [*folder.iterdir(), *folder.glob("*/*")]
         names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]

@@ -47,8 +47,6 @@ def decode(content: bytes, encoding: str | None) -> tuple[str, bool]:
         if marked is None and encoding is None and b"\0" in content[:4]:
             marked = "utf-16-be" if content[0] == 0 else "utf-16-le"
         return content.decode(marked or encoding or "utf-8"), False
-    except LookupError:
-        raise Invalid(f"{encoding!r} is not an encoding. Give one like cp1250.") from None
     except UnicodeDecodeError as error:
         if not (marked or encoding or _NOT_WESTERN.search(content)):
             return content.decode("cp1252"), True
@@ -57,6 +55,8 @@ def decode(content: bytes, encoding: str | None) -> tuple[str, bool]:
             f"Line {line} is not {marked or encoding or 'UTF-8'} text. Save the file as "
             "'CSV UTF-8', or name its encoding with --encoding."
         ) from None
+    except (LookupError, ValueError):
+        raise Invalid(f"{encoding!r} is not an encoding. Give one like cp1250.") from None
 
 
 def find_sheet(text: str, score: Callable[[list[str]], int]) -> Sheet | None:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, get_args
 
 from msgspec import Struct
@@ -17,6 +18,9 @@ from appliance.tenants.sheets import Line, Sheet, find_sheet
 from appliance.tenants.tenants import NewTenant, Tier, check_name, check_terms
 
 MOST_ROWS = 5_000
+# A cell of notes can span lines.
+_MOST_LINES = 10 * MOST_ROWS
+_FILLED_LINE = re.compile(r"\w[^\r\n]*")
 
 _AMOUNTS = ("credit", "budget", "credit_line")
 _NUMBERS = (*LIMIT_NAMES, *_AMOUNTS, "weight")
@@ -68,6 +72,9 @@ def on_line(number: int) -> Iterator[None]:
 
 
 def read_tenants(order: ImportOrder, currency: str) -> list[TenantRow]:
+    # Before it is parsed: a million short rows would busy the controller for half a minute.
+    if any(islice(_FILLED_LINE.finditer(order.csv), _MOST_LINES, None)):
+        raise Invalid(f"The file has over {_MOST_LINES:,} lines. Give up to {MOST_ROWS:,} tenants.")
     sheet = find_sheet(order.csv, _header_score)
     if sheet is None:
         raise Invalid(

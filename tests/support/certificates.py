@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 TLS_SETTINGS = 'tls_certificate = "chain.pem"\ntls_key = "key.pem"\n'
 
 
-def write_certificate(folder, name="first"):
+def write_certificate(folder, name="first", key=None):
     """Writes `chain.pem` and `key.pem`, and gives a copy of the certificate for clients."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    key, now = key or ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     day = datetime.timedelta(days=1)
@@ -21,7 +21,7 @@ def write_certificate(folder, name="first"):
             subject, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
         )
         .add_extension(loopback, critical=False)
-        .sign(key, hashes.SHA256())
+        .sign(key, hashes.SHA256() if isinstance(key, ec.EllipticCurvePrivateKey) else None)
     )
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     for file in ("chain.pem", f"{name}.pem"):

@@ -15,6 +15,7 @@ from appliance.gateway.responses import AnyRequest, body_of, holder_of, respond,
 from appliance.gateway.storefront.dollars import Dollars
 from appliance.gateway.storefront.listings import listings_for, public_listings
 from appliance.gateway.storefront.openrouter import model_entry
+from appliance.protocol import json_text
 from appliance.protocol.errors import api_error
 from appliance.store.database import Store
 
@@ -85,8 +86,8 @@ def _question(body: bytes) -> BillingQuestion:
     except msgspec.ValidationError:
         message = f"Send 'requestIds', a list of at most {MOST_IDS:,} values of Inference-Id."
         raise api_error("invalid_value", message, "requestIds") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise api_error("invalid_json", "The body must be one JSON object.") from None
+    except json_text.NOT_JSON as error:
+        raise json_text.not_json(body, error) from None
 
 
 def _tighter(one: Limits, other: Limits) -> Limits:

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 from appliance import clock
-from appliance.errors import Conflict, Invalid, TokenboothError, Unavailable
+from appliance.errors import Conflict, TokenboothError, Unavailable
 from appliance.host.backup.freshness import note_success
 from appliance.host.backup.making import make_backup
+from appliance.host.backup.sealing import passphrase_in
 from appliance.host.backup.tuning import BackupSettings
 from appliance.host.home import Home
 from appliance.host.running import starting_settings
@@ -52,10 +53,8 @@ def _passphrase() -> str | None:
     folder = os.environ.get("CREDENTIALS_DIRECTORY")
     if not (folder and (file := Path(folder, "backup.passphrase")).exists()):
         return None
-    try:
-        return file.read_text(encoding="utf-8-sig").strip("\r\n")
-    except UnicodeError:
-        raise Invalid("The backups' passphrase must be one line of UTF-8.") from None
+    with file.open("rb") as opened:
+        return passphrase_in(opened)
 
 
 def _copy_off_the_box(path: Path, settings: BackupSettings) -> None:

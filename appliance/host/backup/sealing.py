@@ -2,6 +2,7 @@
 
 import secrets
 import unicodedata
+from typing import BinaryIO
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -16,6 +17,7 @@ SHORTEST_PASSPHRASE = 8
 COST = 17
 
 _HIGHEST_COST = 20
+_LONGEST_FILE = 4096
 _SALT_BYTES, _NONCE_BYTES = 16, 12
 _PREFIX_BYTES = 1 + _SALT_BYTES + _NONCE_BYTES
 
@@ -30,6 +32,19 @@ class Secrets(Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return "Secrets()"
+
+
+def passphrase_in(file: BinaryIO) -> str:
+    content = file.read(_LONGEST_FILE + 1)
+    # Only by its mark: a file that sealed a backup must be read the same way ever after.
+    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    try:
+        text = content.decode(encoding).strip("\r\n")
+    except UnicodeError:
+        text = ""
+    if not text or len(content) > _LONGEST_FILE or "\n" in text:
+        raise Invalid("The passphrase file must hold one line of text. Save it so, as UTF-8.")
+    return text
 
 
 def check_passphrase(passphrase: str) -> None:

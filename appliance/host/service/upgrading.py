@@ -22,6 +22,7 @@ from appliance.host.service.restarting import restart_service
 from appliance.host.service.steps import run_step
 from appliance.host.settings import load_settings
 from appliance.host.systemctl import systemctl, unit_property
+from appliance.host.user_files import typed_path
 from appliance.observe.desks import live_desks
 from appliance.store.database import Store
 from appliance.tenants import audit
@@ -38,11 +39,11 @@ class Upgraded(Restarted, frozen=True, kw_only=True):
 
 def checked_source(source: str) -> str:
     """As pip is to get it."""
-    path = Path(source).expanduser()
+    path = typed_path(source)
     if not source.strip() or source.startswith("-"):
         raise Invalid("Name a wheel, a folder, a git+ URL or a requirement like tokenbooth==1.2.")
     if path.exists():
-        return str(path.resolve())
+        return str(path)
     if "://" not in source and ("/" in source or source.endswith((".whl", ".tar.gz"))):
         raise NotFound(f"There is no file or folder {source}. Check the path.")
     return source
