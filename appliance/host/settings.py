@@ -40,12 +40,14 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 class GatewaySettings(_Section, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     # None: from the number of cores.
-    workers: Count | None = None
+    # Each has a listening socket, and a restart hands all of them over in one message.
+    workers: Annotated[int, Meta(gt=0, le=250)] | None = None
     max_body_bytes: Count = 16 * 2**20
     # More top-level request fields to accept and not forward.
     ignored_fields: tuple[str, ...] = ()
     # How long running requests get to finish when the box is stopped.
-    drain_seconds: Seconds = 30.0
+    # The wait for a worker cannot be longer than 2**31 ms.
+    drain_seconds: Annotated[float, Meta(gt=0, le=2_000_000)] = 30.0
     # The longest that a busy worker gathers a stream's tokens before it sends them. 0: never.
     window_ms: Annotated[int, Meta(ge=0, le=50)] = 50
     # For each worker, of the request bodies that it is reading or working on.

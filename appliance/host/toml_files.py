@@ -25,6 +25,8 @@ from appliance.host.user_files import saved_text
 
 Shape = TypeVar("Shape")
 
+# A row of nines that means "no limit" must still fit the store's integers.
+_LARGEST_NUMBER = 10**15
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -63,6 +65,8 @@ def _convert(text: str, shape: type[Shape]) -> Shape:
             raise Mistake(line_of(text, keys), "this is not UTF-8. Save the file as UTF-8.")
         if isinstance(value, Decimal) and not math.isfinite(value):
             raise Mistake(line_of(text, keys), "this must be a finite number.")
+        if isinstance(value, int | Decimal) and abs(value) > _LARGEST_NUMBER:
+            raise Mistake(line_of(text, keys), "this number is too large. Use at most 15 digits.")
     try:
         return msgspec.convert(document, shape)
     except msgspec.ValidationError as error:

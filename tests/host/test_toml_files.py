@@ -104,6 +104,8 @@ def test_an_old_encoding_is_harmless_in_a_comment_and_refused_in_a_value(read):
         ("80", "80000", "line 9: door.port must be at most 65535."),
         ("1.5", "0.0", "line 10: door.seconds must be more than 0."),
         ("1.5", "inf", "line 10: this must be a finite number"),
+        ("80", "9" * 20, "line 9: this number is too large"),
+        ("1.5", "1e300", "line 10: this number is too large"),
         ("1.5", "1e99999999999999999999", "too large"),
         ('"fast"', '"fats"', "line 4: modes must be one of: fair, fast. Did you mean 'fast'?"),
     ],
