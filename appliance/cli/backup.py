@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--overwrite", is_flag=True, help="Replace an earlier backup of the same name.")
 @with_invocation
 def backup(
-    call: Invocation,
+    invocation: Invocation,
     destination: str,
     passphrase_file: str | None,
     without_secrets: bool,
@@ -48,11 +48,9 @@ def backup(
     if destination.endswith("/") and not path.is_dir():
         raise NotFound(f"There is no folder {path}. Make it, or choose another place.")
     clean_up_when_terminated()
-    try:
-        made = make_backup(call.home, path, source, overwrite=overwrite, progress=progress)
-    finally:
-        progress.clear()
-    call.show(made, lambda: _text(made))
+    with progress:
+        made = make_backup(invocation.home, path, source, overwrite=overwrite, progress=progress)
+    invocation.show(made, lambda: _text(made))
     if not made.ledger.balanced:
         raise Conflict(
             f"The backup is written, but its books do not balance. {made.ledger.mismatch}"

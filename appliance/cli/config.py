@@ -27,7 +27,7 @@ def config() -> None:
 @config.command()
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
 @with_invocation
-def check(call: Invocation, file: Path | None) -> None:
+def check(invocation: Invocation, file: Path | None) -> None:
     """Check the settings file, or FILE, and say what each change to a running box needs.
 
     A mistake is reported with its line, and the status is 1.
@@ -36,7 +36,7 @@ def check(call: Invocation, file: Path | None) -> None:
     Example:
       tokenbooth config check
     """
-    home, path = call.home, file or call.home.settings
+    home, path = invocation.home, file or invocation.home.settings
     settings = read_toml(file, Settings) if file else load_settings(home)
     check_usable(home, settings)
     running = in_force(home)
@@ -50,27 +50,29 @@ def check(call: Invocation, file: Path | None) -> None:
         lines.append(f"Once it is copied to {home.settings}:")
     lines += map(_change_line, changed)
     result = {"file": str(path), "running": running is not None, "changes": changed}
-    call.show(result, lambda: "\n".join(map(cell, lines)))
+    invocation.show(result, lambda: "\n".join(map(cell, lines)))
 
 
 @config.command()
 @click.option("--changed", is_flag=True, help="Leave out what has its default.")
 @click.option("--running", is_flag=True, help="Show what the running box has, not the file.")
 @with_invocation
-def show(call: Invocation, changed: bool, running: bool) -> None:
+def show(invocation: Invocation, changed: bool, running: bool) -> None:
     """Print every setting, defaults included, as TOML. Credentials in them are shown too.
 
     \b
     Example:
       tokenbooth config show --changed
     """
-    used = in_force(call.home)
+    used = in_force(invocation.home)
     if running and used is None:
         raise click.ClickException("The box is not running. Leave out --running to see the file.")
-    settings = used if used and running else load_settings(call.home)
+    settings = used if used and running else load_settings(invocation.home)
     defaults = flattened(Settings())
     values = {n: v for n, v in flattened(settings).items() if not changed or v != defaults[n]}
-    waiting = {each.setting: each for each in changes(call.home, used, settings)} if used else {}
+    waiting = (
+        {each.setting: each for each in changes(invocation.home, used, settings)} if used else {}
+    )
 
     def line(name: str, value: object) -> str:
         text = f"# {name} is not set" if value is None else f"{name} = {_toml(value)}"
@@ -78,7 +80,7 @@ def show(call: Invocation, changed: bool, running: bool) -> None:
             return f"{text}  # running: {_toml(change.running)}; {_NEEDS[change.needs]}"
         return text
 
-    call.show(
+    invocation.show(
         values, lambda: "\n".join(map(line, values, values.values())) or "# All are defaults."
     )
 

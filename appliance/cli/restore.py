@@ -37,7 +37,7 @@ _MADE_ANEW = {
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before replacing a box.")
 @with_invocation
 def restore(
-    call: Invocation,
+    invocation: Invocation,
     file: str,
     passphrase_file: str | None,
     without_secrets: bool,
@@ -72,18 +72,18 @@ def restore(
             _ask(found.home)
 
     clean_up_when_terminated()
-    try:
+    with progress:
         if check:
             done = check_backup(
-                call.home, opened, accept_mismatch=accept_mismatch, progress=progress
+                invocation.home, opened, accept_mismatch=accept_mismatch, progress=progress
             )
         else:
             done = restore_backup(
-                call.home, opened, confirm, accept_mismatch=accept_mismatch, progress=progress
+                invocation.home, opened, confirm, accept_mismatch=accept_mismatch, progress=progress
             )
-    finally:
-        progress.clear()
-    call.show(done, lambda: f"{_findings(done)}\nNothing was changed." if check else _next(done))
+    invocation.show(
+        done, lambda: f"{_findings(done)}\nNothing was changed." if check else _next(done)
+    )
 
 
 def _ask(home: str) -> None:

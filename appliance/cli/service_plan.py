@@ -35,9 +35,7 @@ def plan_text(steps: Sequence["Step"]) -> str:
 
 
 def carry_out(steps: Sequence["Step"], progress: ProgressLine) -> None:
-    try:
+    with progress:
         for number, step in enumerate(steps, 1):
             progress.say(f"Step {number} of {len(steps)}: {step.what}")
             step.do()
-    finally:
-        progress.clear()

@@ -27,6 +27,7 @@ from appliance.controller import (
     model_routes,
     operator_routes,
     price_routes,
+    request_routes,
     rollout_routes,
     screen_routes,
     slo_routes,
@@ -63,6 +64,7 @@ ROUTES = [
     *slo_routes.ROUTES,
     *alert_routes.ROUTES,
     *screen_routes.ROUTES,
+    *request_routes.ROUTES,
     *maintenance_routes.ROUTES,
     show_openapi,
 ]

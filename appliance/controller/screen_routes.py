@@ -1,15 +1,13 @@
-"""The snapshots of the operator's screen, and running requests."""
+"""The snapshots of the operator's screen."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from litestar import Request, get, post
-from litestar.params import FromPath, FromQuery
+from litestar import Request, get
+from litestar.params import FromQuery
 
 from appliance import clock
-from appliance.billing import running
-from appliance.billing.running import RunningRequest
-from appliance.controller.access import ADMIN, READ, Call, Caller, PageSize
+from appliance.controller.access import READ, Call, Caller
 from appliance.observe.screens.shapes import (
     GpusSnapshot,
     OverviewSnapshot,
@@ -54,18 +52,6 @@ async def gpus(call: Caller, request: AnyRequest) -> GpusSnapshot:
     return await _look(call, request, Look.gpus)
 
 
-@get("/requests", opt=READ)
-async def list_requests(
-    call: Caller, tenant: FromQuery[str | None] = None, limit: PageSize = 100
-) -> list[RunningRequest]:
-    return await call.read(lambda store: running.list_running(store, tenant, limit))
-
-
-@post("/requests/{request_id:str}/cancel", opt=ADMIN, status_code=200)
-async def cancel_request(call: Caller, request_id: FromPath[str]) -> RunningRequest:
-    return await call.write(lambda store, act: running.cancel_request(store, act, request_id))
-
-
 async def _look(call: Call, request: AnyRequest, take: Callable[[Look], Shape]) -> Shape:
     traffic: Traffic = request.app.state.setdefault("traffic", Traffic())
 
@@ -77,4 +63,4 @@ async def _look(call: Call, request: AnyRequest, take: Callable[[Look], Shape]) 
     return await call.read(read)
 
 
-ROUTES = [pulse, overview, pools, tenants, gpus, list_requests, cancel_request]
+ROUTES = [pulse, overview, pools, tenants, gpus]

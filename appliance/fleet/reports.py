@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +21,7 @@ from appliance.host.home import Home
 from appliance.observe.desks import live_desks
 from appliance.observe.events import Severity
 from appliance.store.database import Store
+from appliance.tenants.dated_rows import dated_rows
 
 Mode = Literal["gpu", "simulated", "cpu trial"]
 
@@ -165,9 +166,8 @@ def events(store: Store, wanted: EventFilter) -> list[EventView]:
     where = " AND ".join(test for test, value in tests.items() if value is not None)
     order = "DESC" if wanted.after_id is None else "ASC"
     query = f"SELECT * FROM events WHERE {where} ORDER BY id {order} LIMIT :limit"
-    rows = store.rows(dict[str, Any], query, msgspec.structs.asdict(wanted))
-    dated = [row | {"at": clock.to_datetime(row["at"])} for row in rows]
-    return sorted(msgspec.convert(dated, list[EventView]), key=lambda view: view.id)
+    found = dated_rows(store, EventView, query, msgspec.structs.asdict(wanted))
+    return sorted(found, key=lambda view: view.id)
 
 
 def _pools_and_engines(store: Store, home: Home) -> tuple[list[PoolView], list[EngineView]]:
