@@ -41,7 +41,13 @@ def is_drained(store: Store, home: Home, engine_id: int, draining_revision: int)
     with store.read():
         busy = store.execute("SELECT desk FROM desk_engines WHERE engine_id = ?", [engine_id])
         busy_desks = {desk for (desk,) in busy}
-        return all(
-            desk.applied_revision >= draining_revision and desk.id not in busy_desks
-            for desk in live_desks(store, home)
-        )
+        desks = live_desks(store, home)
+    return all(
+        desk.applied_revision >= draining_revision and desk.id not in busy_desks for desk in desks
+    ) and not _has_unreported_desk(home, desks)
+
+
+def _has_unreported_desk(home: Home, reported: list[DeskReport]) -> bool:
+    """One that started while the store failed has served on grace, and has no row yet."""
+    locks = set(home.run.glob(home.lock(desk_lock_name("*")).name))
+    return any(map(is_held, locks - {home.lock(desk_lock_name(desk.id)) for desk in reported}))
