@@ -5,6 +5,7 @@ python -m bench.whole_box --replay 17
 """
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -59,6 +60,8 @@ def main() -> int:
     given = parser.parse_args()
     if given.seeds < 1:
         parser.error("--seeds must be 1 or more")
+    gc.freeze()
+    gc.set_threshold(50_000)
     if given.replay is not None:
         return not replay(given.replay)
     return not run_seeds(range(given.first, given.first + given.seeds))

@@ -67,8 +67,9 @@ class Box:
 
     def start_gateway(self) -> None:
         with contextlib.suppress(StoreUnavailable):
-            new = Gateway(self._site, next(self._names))
-            self.gateway.retire()
+            new = Gateway(self._site, next(self._names), takes_over=self.gateway.is_alive)
+            if self.gateway.is_alive:
+                self.gateway.retire()
             self.gateways = [*(each for each in self.gateways if each.is_alive), new]
 
     def _supervise(self) -> None:

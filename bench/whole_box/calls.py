@@ -32,6 +32,7 @@ class Call:
     asked_at: float | None = None
     informed_at: float = 0.0
     was_dispatched: bool = False
+    has_waited: bool = False
     # What the engine made of it. None until its first token.
     usage: Usage | None = None
     # When the desk was told how much output there was.

@@ -58,8 +58,7 @@ class Faults:
         self._box.gateway.frozen_until = self._world.now + self._dice.uniform(0.2, 4)
 
     def restart_gateway(self) -> None:
-        # A frozen desk does not hand over the right to admit.
-        if self._box.gateway.frozen_until < self._world.now:
+        if self._box.gateway.can_hand_over:
             self._world.note("order: restart gateway")
             self._box.start_gateway()
 

@@ -82,6 +82,8 @@ class FleetChecker:
             return
         if not gracefully and any(card.is_suspect for card in process.cards):
             return
+        if not gracefully and process.golden_answer not in (None, self._golden_for(process)):
+            return
         world.require(gracefully, "a sound engine is not killed", address)
         drained_for = world.now - self._draining_since.get(address, world.now)
         if process.streams and drained_for < self._settings.engines.drain_seconds - 1:
@@ -96,7 +98,9 @@ class FleetChecker:
         owner = call.customer.id if terms.tier == "dedicated" else None
         require(pool.tenant_id == owner, "a dedicated pool is its tenant's alone", *facts)
         self._calls_on[call.id] = call
-        used = self._count(self._live_on(engine), call)
+        live = self._live_on(engine)
+        # Each of two desks may give the same free slot to a request from its own queue.
+        used = self._count(live, call, alone=any(each.has_waited for each in live))
         require(used <= pool.profile.max_sequences, "an engine's slots are kept", *facts)
         if terms.streams is not None:
             running = [each for process in self._machine.alive() for each in self._live_on(process)]
@@ -122,21 +126,25 @@ class FleetChecker:
                 return f"{name} has the minimum {least}, and the operator set {self.minimums}"
         return None
 
+    def _golden_for(self, engine: Process) -> str | None:
+        """A version's first engine sets the answer, even if its GPU garbles."""
+        sql = "SELECT json_extract(answer, '$[0].token') FROM golden_answers WHERE model_id = ?"
+        found = self._disk.raw.execute(sql, [engine.pool.model_id]).fetchall()
+        return found[0][0] if found else None
+
     def _live_on(self, engine: Process) -> list[Call]:
         """Without lines of batches: one that gives way is still on its engine for a moment."""
         return [
             call for call in map(self._calls_on.__getitem__, engine.streams) if not call.is_batch
         ]
 
-    def _count(self, calls: list[Call], newest: Call) -> int:
+    def _count(self, calls: list[Call], newest: Call, *, alone: bool = False) -> int:
         """In a restart two desks know of each other only through the store."""
         began = min((call.asked_at or 0 for call in calls), default=0)
-        in_touch = self._disk.worked(began, self._world.now)
+        in_touch = not alone and self._disk.worked(began, self._world.now)
         return sum(in_touch or call.desk == newest.desk for call in calls)
 
     def _judge_new_engine(self, engine: Process) -> None:
-        """A version's first engine sets the answer, even if its GPU garbles."""
-        golden = "SELECT json_extract(answer, '$[0].token') FROM golden_answers WHERE model_id = ?"
-        recorded = self._disk.raw.execute(golden, [engine.pool.model_id]).fetchall()
-        agrees = engine.golden_answer is not None and recorded in ([], [(engine.golden_answer,)])
+        answer = engine.golden_answer
+        agrees = answer is not None and self._golden_for(engine) in (None, answer)
         self._world.require(agrees, "an engine with wrong answers does not serve", engine.address)

@@ -29,7 +29,7 @@ from bench.whole_box.world import World
 WORKERS = 2
 # The real desk also looks every 25 ms. This one is woken when there is something to see.
 _TICK_SECONDS, _NOTICE_SECONDS = 0.5, 0.025
-_RESTART_SECONDS = 0.5
+_RESTART_SECONDS, _HANDOVER_SECONDS = 0.5, 0.25
 
 Said = messages.ToDesk | Joined | Left
 
@@ -124,12 +124,13 @@ class Worker:
 
 
 class Gateway:
-    def __init__(self, site: Site, name: str) -> None:
+    def __init__(self, site: Site, name: str, *, takes_over: bool = False) -> None:
         """Raises `StoreUnavailable`, as the desk's process would."""
         self.site, self.name = site, name
         self._world, self._lock = site.world, site.home.lock(desk_lock_name(name))
         me, alive = Identity(name, 0, 0, ""), partial(is_alive, site.home)
         self._desk = Desk(Store(site.home.store), site.settings, me, alive)
+        self._lock.touch()
         site.held_locks.add(self._lock)
         self.is_alive = True
         # It dies once its next batch is committed, before any answer has gone out.
@@ -139,11 +140,18 @@ class Gateway:
         self._numbers = itertools.count(1)
         self._joined: dict[int, Worker] = {}
         self._informed_at = 0.0
+        self._admits_from = site.world.now + _HANDOVER_SECONDS * takes_over
+        site.world.at(self._admits_from, self.wake)
         self._is_woken = self._is_retiring = False
         self.workers: list[Worker] = []
         for _ in range(WORKERS):
             self._add_worker()
         self._tick(0)
+
+    @property
+    def can_hand_over(self) -> bool:
+        """The right to admit, which a frozen desk keeps."""
+        return self._world.now > max(self.frozen_until, self._admits_from)
 
     def post(self, worker: int, message: Said) -> None:
         self._inbox.append((worker, message))
@@ -161,7 +169,7 @@ class Gateway:
 
     def retire(self) -> None:
         """Another gateway takes new requests. This one ends when its own have."""
-        self._is_retiring = True
+        self._is_retiring = self.site.ledger.had_handover = True
         self._desk.retire()
         self._world.after(self.site.settings.gateway.drain_seconds, self._desk.cut_everything)
 
@@ -196,11 +204,18 @@ class Gateway:
         inbox, self._inbox = self._inbox, []
         if self.site.disk.outage != "unreadable":
             self._informed_at = world.now
+        if standing_by := world.now < self._admits_from:
+            self._inbox = [each for each in inbox if not isinstance(each[1], Joined)]
+            inbox = [each for each in inbox if isinstance(each[1], Joined)]
         for number, message in inbox:
             if isinstance(message, Joined):
                 self._joined |= {w.number: w for w in self.workers if w.number == number}
             ledger.desk_hears(self.name, message, self._informed_at)
-        outbox = self._desk.step(Moment(world.wall(), world.monotonic()), inbox)
+        now = Moment(world.wall(), world.monotonic())
+        if standing_by:
+            outbox = self._desk.stand_by(now, [number for number, _ in inbox])
+        else:
+            outbox = self._desk.step(now, inbox)
         if self.is_doomed and any(outbox.to_worker.values()):
             world.note("fault: desk killed between a commit and its answers")
             self.die()

@@ -59,10 +59,11 @@ class Layout:
 
 @contextmanager
 def empty_home() -> Iterator[Home]:
-    """The product looks whether the store's file is there. Nothing is written to it."""
+    """The product looks for the store's file and for desks' locks. They stay empty."""
     with TemporaryDirectory(prefix="whole-box-") as folder:
         home = Home(Path(folder))
         home.store.touch()
+        home.run.mkdir()
         yield home
 
 

@@ -47,6 +47,7 @@ class LedgerChecker:
         self.prices = [PriceChange(model, None, -1, -1, LIST_RATES) for model in MODELS]
         self.barred_since: dict[str, float] = {}
         self.dead_desks: dict[str, float] = {}
+        self.had_handover = False
         self.costs: dict[str, int] = {}
         self._charges: Counter[int] = Counter()
         self._spent: Counter[object] = Counter()
@@ -100,7 +101,7 @@ class LedgerChecker:
             if message.max_tokens < call.max_tokens:
                 world.note("request: max_tokens lowered", call.id)
                 world.require(message.lowered_by, "the client is told of a shorter answer", call)
-            call.was_dispatched = True
+            call.was_dispatched, call.has_waited = True, call.asked_at != world.now
         elif isinstance(message, messages.Settled | messages.Refused):
             call = self.calls[message.id]
             told = message.charge.cost_nano if isinstance(message, messages.Settled) else 0
@@ -171,6 +172,8 @@ class LedgerChecker:
         require(fits, "an orphan pays up to its last checkpoint", usage, call)
 
     def _spend(self, call: Call, cost: int) -> None:
+        if self.had_handover and not self._worked_at(call.asked_at):
+            return  # Neither desk can see what the other admits on grace.
         customer = call.customer
         month = customer.id, (call.asked_at or 0) >= MONTH_ENDS_AT
         self._spent.update({month: cost, call.key_id: cost})

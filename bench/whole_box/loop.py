@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from bench.whole_box.world import World
 
@@ -25,12 +25,14 @@ class _Call:
         self.callback = None
 
 
-class SimulatedLoop(asyncio.AbstractEventLoop):
+class SimulatedLoop:
     """One process's. Timers fire late, on multiples of `grain`, as on a busy host."""
 
     def __init__(self, world: World, grain: float) -> None:
         self._world = world
         self._grain = grain
+        # It has only the methods that the controller and asyncio's own helpers call.
+        self._as_loop = cast(asyncio.AbstractEventLoop, self)
         self._ready: deque[_Call] = deque()
         self._timers: dict[float, list[_Call]] = {}
         self._tasks: list[asyncio.Task[Any]] = []
@@ -92,10 +94,10 @@ class SimulatedLoop(asyncio.AbstractEventLoop):
         return future
 
     def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
+        return asyncio.Future(loop=self._as_loop)
 
     def create_task(self, coro: Any, **options: Any) -> Any:
-        self._tasks.append(task := asyncio.Task(coro, loop=self, **options))
+        self._tasks.append(task := asyncio.Task(coro, loop=self._as_loop, **options))
         return task
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
@@ -124,7 +126,7 @@ class SimulatedLoop(asyncio.AbstractEventLoop):
 
     def _run_ready(self) -> None:
         ready = self._ready
-        asyncio.events._set_running_loop(self)
+        asyncio.events._set_running_loop(self._as_loop)
         try:
             while ready:
                 call = ready.popleft()
