@@ -16,7 +16,7 @@ from appliance.gateway import messages
 from appliance.gateway.access import Bars, Holder, authenticate
 from appliance.gateway.bodies import BodyRoom
 from appliance.gateway.catalog import Catalog, CatalogUpdate
-from appliance.gateway.collector import calm_collector
+from appliance.gateway.collector import calm_collector, keep_giving_back
 from appliance.gateway.desk_client import DeskClient, Notice
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.dialects.openai import OpenAiDialect
@@ -91,12 +91,13 @@ class Worker:
     async def running(self) -> AsyncIterator[None]:
         await self._desk.connect(self._desk_socket)
         await self._informed.wait()
-        ticking = asyncio.create_task(self._tick())
+        chores = [asyncio.create_task(chore) for chore in (self._tick(), keep_giving_back())]
         calm_collector()
         try:
             yield
         finally:
-            ticking.cancel()
+            for chore in chores:
+                chore.cancel()
             self._tally.flush()
 
     async def serve(self, dialect: Dialect, reply: Reply) -> None:
