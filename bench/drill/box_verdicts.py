@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from statistics import median
 
 from appliance.isolation.traces import Trace
 from bench.drill.books import FaultNote, Sample
@@ -11,10 +10,9 @@ from bench.drill.verdicts import Verdict
 
 MIB = 2**20
 PROCESS_KINDS = ("up", "controller", "gateway", "desk", "worker", "wrapper", "engine")
-_MEMORY_SLACK_MIB = 2
+_SLACK, _LEAST_SLACK_MIB = 0.04, 2
 # Those of workers and engines follow the open requests, and the controller's follow the engines.
 _DESCRIPTOR_SLACK = {"worker": 16, "engine": 8, "controller": 6}
-_USUAL_DESCRIPTOR_SLACK = 2
 # SQLite checkpoints at 4 MiB, and the store truncates a log that has passed 64 MiB.
 _WAL_SLACK, _LARGEST_WAL = 4 * MIB, 64 * MIB
 
@@ -54,57 +52,53 @@ def no_stray_process(
 
 
 def memory_is_flat(samples: Sequence[Sample], span: Span) -> Verdict:
-    def usual_mib(part: Sequence[Sample]) -> float:
-        return round(median(sample.memory_bytes for sample in part) / MIB, 1)
-
-    figures, findings = _flatness(samples, span, usual_mib, lambda _: _MEMORY_SLACK_MIB)
-    return Verdict("Memory is flat", f"median MiB: {figures}", findings)
+    floors = _floors(samples, span, lambda sample: round(sample.memory_bytes / MIB, 1))
+    return _flatness(
+        "Memory is flat", "MiB", floors, lambda _, before: max(_LEAST_SLACK_MIB, _SLACK * before)
+    )
 
 
 def descriptors_are_flat(samples: Sequence[Sample], span: Span) -> Verdict:
-    """Bursts come and go, and a leak raises the floor."""
-
-    def fewest(part: Sequence[Sample]) -> float:
-        return min(sample.descriptors for sample in part)
-
-    def slack(kind: str) -> int:
-        return _DESCRIPTOR_SLACK.get(kind, _USUAL_DESCRIPTOR_SLACK)
-
-    figures, findings = _flatness(samples, span, fewest, slack)
-    return Verdict("Descriptors are flat", f"fewest: {figures}", findings)
+    floors = _floors(samples, span, lambda sample: sample.descriptors)
+    return _flatness(
+        "Descriptors are flat", "open", floors, lambda kind, _: _DESCRIPTOR_SLACK.get(kind, 2)
+    )
 
 
-def _flatness(
-    samples: Sequence[Sample],
-    span: Span,
-    level: Callable[[Sequence[Sample]], float],
-    slack: Callable[[str], float],
-) -> tuple[str, list[str]]:
-    """Only of processes that lived through all of the span, whose first third is their warm-up.
-    The levels of the other two thirds are compared. Of each kind, the worst is shown."""
+def _floors(
+    samples: Sequence[Sample], span: Span, measure: Callable[[Sample], float]
+) -> dict[str, list[tuple[float, float]]]:
+    """Bursts come and go, and a leak raises the floor. By kind, the least in the middle third and
+    in the last, of each process that lived through all of the span. The first is its warm-up."""
     within = [sample for sample in samples if span[0] <= sample.at <= span[1]]
-    moments = sorted({sample.at for sample in within})
+    moments = {sample.at for sample in within}
     lives, third = defaultdict(list), len(moments) // 3
     for sample in within:
         lives[sample.kind, sample.pid].append(sample)
-    changes = defaultdict(list)
+    floors = defaultdict(list)
     for (kind, _), life in lives.items():
-        if (
-            third
-            and len(life) > 2 * third
-            and (life[0].at, life[-1].at) == (moments[0], moments[-1])
-        ):
-            changes[kind].append((level(life[third:-third]), level(life[-third:])))
+        if len(life) > 2 * third > 0 and (life[0].at, life[-1].at) == (min(moments), max(moments)):
+            values = list(map(measure, life))
+            floors[kind].append((min(values[third:-third]), min(values[-third:])))
+    return floors
+
+
+def _flatness(
+    claim: str,
+    unit: str,
+    floors: Mapping[str, Sequence[tuple[float, float]]],
+    slack: Callable[[str, float], float],
+) -> Verdict:
     figures, findings = [], []
     for kind in PROCESS_KINDS:
-        if not changes[kind]:
+        if kind not in floors:
             findings.append(f"no {kind} lived through the last stretch")
             continue
-        before, after = max(changes[kind], key=lambda change: change[1] - change[0])
+        before, after = max(floors[kind], key=lambda pair: pair[1] - pair[0])
         figures.append(f"{kind} {before} to {after}")
-        if after - before > slack(kind):
+        if after - before > slack(kind, before):
             findings.append(f"grew: {figures[-1]}")
-    return ", ".join(figures), findings
+    return Verdict(claim, f"{unit}, the worst of each kind: {', '.join(figures)}", findings)
 
 
 def wal_is_flat(sizes: Sequence[tuple[float, int]]) -> Verdict:

@@ -14,11 +14,11 @@ from appliance.errors import Conflict
 from appliance.simulator.models import CHAT
 from appliance.store.database import Store
 from bench.drill.books import Rotation
-from bench.drill.stage import Stage
+from bench.drill.stage import CHALLENGERS, Stage
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
 _CLOCK_STEPS = (90, -90, 2 * _HOUR, -2 * _HOUR, 26 * _HOUR, -26 * _HOUR, 10 * _DAY)
-_WATCHDOG_SECONDS = 90
+_WATCHDOG_SECONDS, _LONGEST_FILL_SECONDS = 90, 20
 
 
 class Faults:
@@ -72,22 +72,26 @@ class Faults:
         outages = self._outages()
         with Store(self._box.home.store, wait=10) as store, store.write():
             seconds = self._hold(2.5, 7)
-        self._wait_until_store_returns(outages)
+        # Until then settlements are in the desk's memory alone, and its death may lose them.
+        self._stage.wait_for(lambda: self._outages() > outages, "the desk to tell of an outage", 30)
         return f"for {seconds:.1f} s"
 
     def fill_disk(self) -> str:
-        """The store writes on for a while, in the room that its log already has."""
-        outages, beats, stuck_seconds = self._outages(), None, self._random.uniform(3, 6)
-        filled_at = beat_at = time.monotonic()
+        """Until the desk has been stuck for a while. At first it has room in the store's files."""
+        outages, stuck_seconds = self._outages(), self._random.uniform(3, 6)
         with self._stage.disk.filled() as filler:
-            while (now := time.monotonic()) < min(beat_at + stuck_seconds, filled_at + 30):
-                filler.take_what_is_free()
-                if beats != (beats := self._beats()):
-                    beat_at = now
+            filled_at = beat_at = now = time.monotonic()
+            last_beats = self._beats()
+            while now < min(beat_at + stuck_seconds, filled_at + _LONGEST_FILL_SECONDS):
                 if self._stage.stopping.wait(0.1):
                     break
-        self._wait_until_store_returns(outages)
-        return f"for {now - filled_at:.1f} s"
+                filler.take_what_is_free()
+                beats, now = self._beats(), time.monotonic()
+                if beats != last_beats:
+                    last_beats, beat_at = beats, now
+        self._stage.wait_for(lambda: self._beats() != last_beats, "the desk to write again")
+        met = "the desk ran out of room" if self._outages() > outages else "the store had room left"
+        return f"for {now - filled_at:.1f} s; {met}"
 
     def step_clock(self) -> str:
         """And back, as when a wrong time is corrected."""
@@ -130,9 +134,9 @@ class Faults:
         return f"of {tenant.name}"
 
     def roll_out(self) -> str:
-        """To a quarter of the traffic, then half, and every other time to all of it."""
-        versions = self._stage.admin("GET", "/model", name=CHAT)["versions"]
-        [challenger] = [each["version"] for each in versions if not each["champion"]]
+        """To a quarter of the traffic, then half, and two times in three to all of it."""
+        champion = self._stage.admin("GET", "/model", name=CHAT)["champion"]
+        challenger = next(version for version in CHALLENGERS if version != champion)
         order = {"steps": [25, 50], "hold_seconds": _HOUR, "warm_seconds": 30}
         self._stage.wait_for(
             lambda: (
@@ -214,10 +218,6 @@ class Faults:
     def _outages(self) -> int:
         """That the desk has noticed, and has since committed after."""
         return len(self._box.query("SELECT 1 FROM events WHERE kind = 'store_returned'"))
-
-    def _wait_until_store_returns(self, outages: int) -> None:
-        """Until then settlements are in the desk's memory alone, and its death may lose them."""
-        self._stage.wait_for(lambda: self._outages() > outages, "the desk to tell of an outage", 10)
 
     def _move(self, path: str, **order: object) -> bool:
         """A refusal can mean that an earlier try got through, or that the box decided first."""

@@ -27,11 +27,13 @@ from bench.drill.small_disk import SmallDisk
 from tests.support.box import Box
 
 GPUS, TENANTS, WORKERS = 8, 50, 2
-SECOND_VERSION = "second"
-# Two GPUs stay free for rollouts. The small cache fills early, and so is not taken for a leak.
+CHALLENGERS = ("second", "third")
+# Small caches, and the desk's indexes of them, fill early and so are not taken for leaks.
+_PROFILE = {"kv_cache_bytes": 2**33}
+# Two GPUs stay free for rollouts.
 _POOLS = {
-    CHAT: PoolChange(min_replicas=3, max_replicas=4),
-    VISION: PoolChange(min_replicas=2, max_replicas=2, profile={"kv_cache_bytes": 2**32}),
+    CHAT: PoolChange(min_replicas=3, max_replicas=4, profile=_PROFILE),
+    VISION: PoolChange(min_replicas=2, max_replicas=2, profile=_PROFILE),
     EMBED: PoolChange(min_replicas=1, max_replicas=1),
 }
 _SETTINGS = f"""
@@ -96,8 +98,9 @@ class Stage:
         with Store(home.store) as store:
             for name, change in _POOLS.items():
                 change_pool(store, act, name, change)
-            second = add_version(store, act, simulated_version(home, CHAT, SECOND_VERSION))
-            go_live(store, act, second.id, override_reason="a drill")
+            for version in CHALLENGERS:
+                added = add_version(store, act, simulated_version(home, CHAT, version, _PROFILE))
+                go_live(store, act, added.id, override_reason="a drill")
         self.box.start()
         for number in range(TENANTS):
             self._add_tenant(number)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bench.drill.books import Record, Rotation, Seen, Usage
 from bench.drill.ledgers import Ledger, StoredLedger
@@ -18,8 +18,8 @@ _EXCUSED = {
 }
 # A request whose client has gone may still wait in a socket, and reach an engine later.
 _LINGERING_SECONDS = 60
-# An engine's cache holds far more than this much of the drill's traffic.
-_STILL_CACHED_SECONDS = 10
+# An engine's cache holds more than this much of the drill's traffic.
+_STILL_CACHED_SECONDS = 5
 
 
 class Verdict(NamedTuple):
@@ -50,21 +50,22 @@ def ledger_is_exact(
 
 
 def duckdb_equals_ledger(duckdb: Ledger, store: Ledger) -> Verdict:
-    findings = [
-        f"{name}: the ledger has {ours.get(name)}, and DuckDB {theirs.get(name)}"
-        for ours, theirs in (
-            (dict(store.totals), dict(duckdb.totals)),
-            (store.worth_nano, duckdb.worth_nano),
-        )
-        for name in ours.keys() | theirs.keys()
-        if ours.get(name) != theirs.get(name)
-    ]
+    findings = _differences(store.totals, duckdb.totals)
+    findings += _differences(store.worth_nano, duckdb.worth_nano)
     findings += [f"DuckDB lacks {record}" for record in set(store.records) - set(duckdb.records)]
     figures = (
         f"{len(duckdb.records):,} records, {len(store.totals):,} totals; "
         f"{len(store.records):,} records are still in the store"
     )
     return Verdict("DuckDB equals the ledger", figures, findings)
+
+
+def _differences(ledger: Mapping[Any, object], duckdb: Mapping[Any, object]) -> list[str]:
+    return [
+        f"{name}: the ledger has {ledger.get(name)}, and DuckDB {duckdb.get(name)}"
+        for name in ledger.keys() | duckdb.keys()
+        if ledger.get(name) != duckdb.get(name)
+    ]
 
 
 def billed_once_as_seen(requests: Sequence[Seen], records: Sequence[Record]) -> Verdict:

@@ -124,5 +124,5 @@ def _usage(told: Json) -> Usage:
     else:
         name = "prompt_tokens" if "prompt_tokens" in told else "input_tokens"
         prompt, cached = told[name], told.get(f"{name}_details", {}).get("cached_tokens", 0)
-    output = told.get("completion_tokens", told.get("output_tokens", 0))
+    output = told.get("completion_tokens") or told.get("output_tokens") or 0
     return Usage(prompt, cached, output, told["cost_nano"])
