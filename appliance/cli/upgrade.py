@@ -25,7 +25,7 @@ def upgrade(invocation: Invocation, source: str | None, rollback: bool) -> None:
 
     \b
     Examples:
-      sudo tokenbooth upgrade ./tokenbooth-0.2.0-py3-none-any.whl
+      sudo tokenbooth upgrade ./tokenbooth-0.3.0-py3-none-any.whl
       sudo tokenbooth upgrade --rollback
     """
     from appliance.host.service import upgrading
