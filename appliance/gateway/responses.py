@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 AnyRequest = Request[Any, Any, Any]
 
-_BODY_SECONDS = 10.0
 WRONG_METHOD = Fault("method_not_allowed", "This route does not take that method.")
 
 
@@ -38,9 +37,10 @@ def holder_of(request: AnyRequest) -> Holder:
 
 async def body_of(request: AnyRequest, most_bytes: int) -> bytes:
     """As inference routes read theirs: inflated, and without a byte-order mark."""
-    room = BodyRoom(structs.replace(worker_of(request).settings.gateway, max_body_bytes=most_bytes))
+    settings = worker_of(request).settings
+    room = BodyRoom(structs.replace(settings.gateway, max_body_bytes=most_bytes))
     reply = Reply(dict(request.scope["headers"]), request.receive, request.send)
-    return await room.read(reply, 0, _BODY_SECONDS)
+    return await room.read(reply, 0, settings.deadlines.body_seconds)
 
 
 async def with_request_id(response: Response[Any]) -> Response[Any]:

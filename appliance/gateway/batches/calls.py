@@ -18,8 +18,6 @@ from appliance.store.database import Store
 
 Result = TypeVar("Result")
 
-_DRAIN_SECONDS = 30.0
-
 
 class ExpiresAfter(Struct, frozen=True, forbid_unknown_fields=True):
     anchor: Literal["created_at"]
@@ -89,7 +87,7 @@ class Call:
     async def drain(self, most_bytes: int) -> None:
         """Most clients read no refusal until they have sent their whole body."""
         with suppress(TimeoutError, ApiError):
-            async with asyncio.timeout(_DRAIN_SECONDS):
+            async with asyncio.timeout(self.worker.settings.deadlines.body_seconds):
                 while self._more_body and most_bytes > 0:
                     most_bytes -= len(await self._receive())
 
