@@ -1,8 +1,8 @@
 """Queries on years of usage against one plain Parquet file: `python -m bench.usage_history`.
 
 Records are generated inside DuckDB and written as packed files of the export's size and format.
-One file's worth also goes through the store and the live export, a round at a time. Times are CPU
-time. A ratio is the median of pairs that ran back to back, so other load weighs on both alike.
+One file's worth also goes through the store and the live export, a round at a time, and is pruned.
+Times are CPU time. A ratio is the median of pairs that ran back to back.
 """
 
 import argparse
@@ -11,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import date, timedelta
 from operator import truediv
 from pathlib import Path
@@ -21,8 +22,10 @@ from appliance.analytics import duck
 from appliance.analytics.export import compact, export
 from appliance.analytics.folder import UsageFolder
 from appliance.analytics.parquet_file import GRACE
+from appliance.analytics.pruning import prune
 from appliance.analytics.sources import REQUESTS
 from appliance.analytics.summaries import Selection, summary_query
+from appliance.analytics.tuning import UsageSettings
 from appliance.analytics.views import open_usage
 from appliance.analytics.writing import FILE_ROWS, FORMAT
 from appliance.host.home import Home
@@ -162,6 +165,19 @@ def measure(root: Path) -> None:
     print(f"peak memory of the queries: {int(peak) / 1024:.0f} MiB")
 
 
+class _TimedStore(Store):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.seconds: list[float] = []
+
+    @contextmanager
+    def write(self) -> Iterator[None]:
+        began = time.thread_time()
+        with super().write():
+            yield
+        self.seconds.append(time.thread_time() - began)
+
+
 def live(root: Path, a_round: int) -> None:
     home, db = new_home(root / "live"), duck.connect(threads="1")
     stored = {c.stored_as: c for c in REQUESTS.columns if c.stored_as}
@@ -188,6 +204,19 @@ def live(root: Path, a_round: int) -> None:
         f"(most {max(seconds) * 1000:.0f}); {file.st_blocks * 512 / len(rows):.1f} bytes a record "
         f"on disk, {file.st_size / len(rows):.1f} with its holes"
     )
+    pruned(home)
+
+
+def pruned(home: Home) -> None:
+    """A week later. The desk waits for each of these transactions."""
+    later = (FIRST_DAY - date(1970, 1, 1) + timedelta(days=7)).days * clock.DAY
+    with _TimedStore(home.store) as store:
+        while not prune(home, store, UsageSettings(), later):
+            pass
+        assert store.value("SELECT count(*) FROM requests") == 1
+        took = sorted(store.seconds)
+    middle, high, most = (1000 * took[round(part * (len(took) - 1))] for part in (0.5, 0.99, 1))
+    print(f"pruning, {len(took)} transactions: {middle:.1f} ms, p99 {high:.1f}, most {most:.1f}")
 
 
 def main() -> None:
