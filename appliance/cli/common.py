@@ -1,6 +1,7 @@
 """What every command shares: `--home` and `--json`, and how results are printed."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,17 @@ class Invocation:
     def show(self, result: object, text: Callable[[], str]) -> None:
         """Prints the result as JSON, or the text that a person reads."""
         if self.as_json:
-            click.echo(msgspec.json.format(msgspec.json.encode(result), indent=2))
+            click.echo(_as_json(result))
         else:
             click.echo(text())
+
+
+def _as_json(result: object) -> bytes | str:
+    try:
+        return msgspec.json.format(msgspec.json.encode(result), indent=2)
+    except UnicodeEncodeError:
+        # A file's name that is not UTF-8. The standard library writes its bytes as escapes.
+        return json.dumps(msgspec.to_builtins(result), indent=2)
 
 
 def with_invocation(command: Callable[..., None]) -> Callable[..., None]:

@@ -74,7 +74,7 @@ class Home:
     @property
     def sockets(self) -> Path:
         """A private folder whose path is short, however deep the home is."""
-        return (self.run / "sockets").resolve()
+        return typed_path(self.run / "sockets")
 
     @property
     def admin_socket(self) -> Path:

@@ -1,6 +1,7 @@
 """Files as Windows and editors save them, and paths as people mistype them."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed448
 
 from appliance.analytics.export import export
+from appliance.cli.common import Invocation
 from appliance.client.connection import Connection, read_token
 from appliance.errors import Invalid
 from appliance.host.backup import scheduled
@@ -80,7 +82,7 @@ def test_a_query_from_powershell_is_answered_on_a_terminal_without_unicode(home,
 def test_a_loop_of_links_and_an_unknown_user_are_only_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("loop").symlink_to("loop")
-    assert Home.find("loop").root == Path.cwd() / "loop"
+    assert Home.find("loop").sockets == Path.cwd() / "loop/run/sockets"
     assert Home.find("~nobody-here/a").root == Path.cwd() / "~nobody-here/a"
 
 
@@ -94,3 +96,8 @@ def test_what_is_no_encoding_is_said_to_be_none(encoding):
 def test_a_name_too_long_for_a_url_is_refused_before_it_is_sent(home, length):
     with Connection(home) as connection, pytest.raises(Invalid, match="too long"):
         connection.get("/keys", object, tenant="x" * length)
+
+
+def test_a_files_name_that_is_not_utf8_can_be_printed_as_json(home, capsys):
+    Invocation(home, as_json=True).show({"path": os.fsdecode(b"caf\xe9")}, str)
+    assert os.fsencode(json.loads(capsys.readouterr().out)["path"]) == b"caf\xe9"
