@@ -1,7 +1,5 @@
 """`tokenbooth config`."""
 
-import json
-from decimal import Decimal
 from pathlib import Path
 
 import click
@@ -10,6 +8,7 @@ from appliance.cli.common import Invocation, cell, with_invocation
 from appliance.host.setting_changes import Change, changes, check_usable, flattened, in_force
 from appliance.host.settings import Settings, load_settings
 from appliance.host.toml_files import read_toml
+from appliance.host.toml_text import toml_value
 from appliance.host.user_files import typed_path
 
 _NEEDS = {
@@ -75,9 +74,9 @@ def show(invocation: Invocation, changed: bool, running: bool) -> None:
     )
 
     def line(name: str, value: object) -> str:
-        text = f"# {name} is not set" if value is None else f"{name} = {_toml(value)}"
+        text = f"# {name} is not set" if value is None else f"{name} = {toml_value(value)}"
         if change := waiting.get(name):
-            return f"{text}  # running: {_toml(change.running)}; {_NEEDS[change.needs]}"
+            return f"{text}  # running: {_spelt(change.running)}; {_NEEDS[change.needs]}"
         return text
 
     invocation.show(
@@ -86,15 +85,9 @@ def show(invocation: Invocation, changed: bool, running: bool) -> None:
 
 
 def _change_line(change: Change) -> str:
-    move = f"{_toml(change.running)} -> {_toml(change.new)}"
+    move = f"{_spelt(change.running)} -> {_spelt(change.new)}"
     return f"  {change.setting}: {move} {_NEEDS[change.needs]}. {change.note or ''}".rstrip()
 
 
-def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+def _spelt(value: object) -> str:
+    return "not set" if value is None else toml_value(value)

@@ -4,12 +4,11 @@ their comments, so it cannot fall behind them."""
 import inspect
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 
-import msgspec
 from msgspec import Struct, structs
 
 from appliance.host.settings import Settings, TierSettings
+from appliance.host.toml_text import toml_value
 
 _HEAD = """\
 # Tokenbooth's settings. Each is shown with its default: remove the "# " before one to change it.
@@ -40,16 +39,6 @@ def _table(name: str, section: Struct) -> Iterator[str]:
         if key not in inner:
             for line in comments.get(key, "").splitlines():
                 yield "#" + line.strip().replace("None", "Not set", 1)
-            yield f"# {key} =   (not set)" if value is None else f"# {key} = {_toml(value)}"
+            yield f"# {key} =   (not set)" if value is None else f"# {key} = {toml_value(value)}"
     for key, table in inner.items():
         yield from _table(f"{name}.{key}", table)
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, Struct):
-        value = {key: each for key, each in structs.asdict(value).items() if each is not None}
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(str(k))} = {_toml(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, tuple | list | frozenset):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return str(value) if isinstance(value, Decimal) else msgspec.json.encode(value).decode()

@@ -1,15 +1,14 @@
 """Writes the operator's own manifest of a model, as `model add` has pinned it."""
 
-import json
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 from pathlib import Path
 
 from msgspec import Struct, structs
 
 from appliance.host.home import Home
 from appliance.host.private_files import write_private
+from appliance.host.toml_text import toml_value
 from appliance.registry.manifest import Manifest
 from appliance.registry.manifest_files import own_manifest_path, read_manifest
 
@@ -38,7 +37,9 @@ def write_manifest(home: Home, manifest: Manifest) -> Path:
 
 
 def manifest_text(manifest: Manifest) -> str:
-    files = [f"{_spelt(name)} = {_spelt(digest)}" for name, digest in manifest.files.items()]
+    files = [
+        f"{toml_value(name)} = {toml_value(digest)}" for name, digest in manifest.files.items()
+    ]
     lines = [*_lines(structs.replace(manifest, files={}), ""), "", "[files]", *files]
     return _HEADING + "\n".join(lines) + "\n"
 
@@ -52,14 +53,7 @@ def _lines(section: Struct, path: str) -> Iterator[str]:
     }
     for name, value in values.items():
         if not isinstance(value, Struct):
-            yield f"{name} = {_spelt(value)}"
+            yield f"{name} = {toml_value(value)}"
     for name, value in values.items():
         if isinstance(value, Struct):
             yield from ("", f"[{path}{name}]", *_lines(value, f"{path}{name}."))
-
-
-def _spelt(value: object) -> str:
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    # JSON's strings, numbers and lists are TOML's too, but for this one character.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
