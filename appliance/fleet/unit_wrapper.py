@@ -10,12 +10,11 @@ import fcntl
 import json
 import os
 import signal
-import subprocess
 import sys
-import threading
 from pathlib import Path
 
-from appliance.fleet.log_filter import BoundedLog, copy_output
+from appliance.fleet.log_filter import BoundedLog
+from appliance.fleet.wrapping import note, start_copying, start_engine
 
 LAUNCH_FILE = "launch.json"
 # While it exists, a stop gives the engine no time.
@@ -48,21 +47,9 @@ def main(home: Path, name: str) -> int:
     fcntl.flock(record, fcntl.LOCK_EX)
     os.write(record, b"wrapper %d\n" % os.getpid())
     launch = json.loads((folder / LAUNCH_FILE).read_bytes())
-    output, engine_output = os.pipe()
-    try:
-        engine = subprocess.Popen(
-            launch["command"],
-            env=launch["environment"],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=engine_output,
-            stderr=engine_output,
-            process_group=0,
-        )
-    except OSError as error:
-        log.write(f"tokenbooth: cannot run {launch['command'][0]}: {error.strerror}".encode())
+    if (started := start_engine(launch, log, folder)) is None:
         return 1
-    os.close(engine_output)
+    engine, output = started
 
     def stop(*_: object) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -72,11 +59,9 @@ def main(home: Path, name: str) -> int:
                 os.kill(engine.pid, signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, stop)
-    os.write(record, b"engine %d\n" % engine.pid)
-    starting_file = folder / "starting"
-    copier = threading.Thread(target=copy_output, args=(output, log, starting_file), daemon=True)
-    copier.start()
-    os.write(record, b"exit %d\n" % engine.wait())
+    note(record, "engine", engine.pid)
+    copier = start_copying(output, log, folder / "starting")
+    note(record, "exit", engine.wait())
     copier.join(_LAST_WORDS_SECONDS)
     return 0 if engine.returncode in (0, -signal.SIGTERM) else 1
 

@@ -18,7 +18,8 @@ import sys
 import threading
 from pathlib import Path
 
-from appliance.fleet.log_filter import BoundedLog, copy_output
+from appliance.fleet.log_filter import BoundedLog
+from appliance.fleet.wrapping import note, start_copying, start_engine
 
 _PR_SET_CHILD_SUBREAPER = 36
 _CLEAN_UP_SECONDS = 2.0
@@ -33,27 +34,15 @@ def main(record: int, log: BoundedLog, starting_file: Path) -> None:
     os.umask(0o077)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would hold prompts.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    output, engine_output = os.pipe()
-    try:
-        engine = subprocess.Popen(
-            launch["command"],
-            env=launch["environment"],
-            stdin=subprocess.DEVNULL,
-            stdout=engine_output,
-            stderr=engine_output,
-            process_group=0,
-        )
-    except OSError as error:
-        log.write(f"tokenbooth: cannot run {launch['command'][0]}: {error.strerror}".encode())
+    if (started := start_engine(launch, log)) is None:
         return
-    os.close(engine_output)
+    engine, output = started
     switch = subprocess.Popen(
         _DEAD_MANS_SWITCH, env={}, stdin=subprocess.PIPE, process_group=engine.pid
     )
-    _note(record, "engine", engine.pid)
-    copier = threading.Thread(target=copy_output, args=(output, log, starting_file), daemon=True)
-    copier.start()
-    _note(record, "exit", _wait_without_reaping(engine.pid))
+    note(record, "engine", engine.pid)
+    copier = start_copying(output, log, starting_file)
+    note(record, "exit", _wait_without_reaping(engine.pid))
     _end_group(engine.pid, copier)
     del switch  # Held until here, since dropping it closes its input.
 
@@ -74,11 +63,6 @@ def _end_group(group: int, copier: threading.Thread) -> None:
         while True:
             os.waitpid(-group, 0)
     copier.join(_CLEAN_UP_SECONDS)
-
-
-def _note(record: int, name: str, value: int) -> None:
-    with contextlib.suppress(OSError):
-        os.write(record, f"{name} {value}\n".encode())
 
 
 if __name__ == "__main__":
