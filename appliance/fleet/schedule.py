@@ -72,9 +72,11 @@ def parse_scheduled_minimum(text: str) -> ScheduledMinimum:
         raise Invalid(f"{text!r} ends when it begins. For a whole day, write 00:00-24:00.")
     if int(match["replicas"]) == 0:
         raise Invalid(f"{text!r} keeps no replica. A schedule only raises a pool's minimum.")
+    # 24:00 on Monday is the start of Tuesday.
+    days_later, start = divmod(start, _DAY_MINUTES)
     return ScheduledMinimum(
-        days=_days(match["days"] or "daily"),
-        start=start % _DAY_MINUTES,
+        days=tuple(sorted((day + days_later) % 7 for day in _days(match["days"] or "daily"))),
+        start=start,
         end=end or _DAY_MINUTES,
         replicas=int(match["replicas"]),
     )

@@ -22,6 +22,7 @@ def at(text):
         ("tues,thurs 9-17 1", "tue,thu 09:00-17:00 1"),
         ("fri-mon 18-0 2", "mon,fri,sat,sun 18:00-24:00 2"),
         ("0-24 2", "daily 00:00-24:00 2"),
+        ("fri,sun 24:00-02:00 2", "mon,sat 00:00-02:00 2"),
     ],
 )
 def test_what_operators_type(typed, read):
