@@ -56,6 +56,13 @@ class Gpus(Collection[GpuView]):
     def __getitem__(self, gpu: int | str) -> GpuView:
         return gpus.show_gpu(self._box, gpu)
 
+    def __contains__(self, gpu: int | str) -> bool:
+        name = str(gpu).lower()
+        return any(
+            name == each.uuid.lower() or (each.index is not None and name == str(each.index))
+            for each in self
+        )
+
     def cordon(self, gpu: int | str, reason: str | None = None) -> GpuView:
         return gpus.cordon_gpu(self._box, gpu, reason)
 
