@@ -17,6 +17,7 @@ from appliance.controller.sunset_loop import run_sunsets
 from appliance.controller.telemetry_loop import run_telemetry
 from appliance.controller.webhook_loop import run_webhooks
 from appliance.host.home import Home
+from appliance.host.memory import keep_giving_back
 from appliance.host.settings import Settings
 
 
@@ -34,5 +35,6 @@ def start_loops(home: Home, settings: Settings) -> list[asyncio.Task[Any]]:
         "the SLOs' loop": run_slos(Backend(home, settings)),
         "the alerts' loop": run_alerts(Backend(home, settings)),
         "the telemetry": run_telemetry(Backend(home, settings)),
+        "the return of freed memory": keep_giving_back(),
     }
     return [asyncio.create_task(loop, name=name) for name, loop in loops.items()]

@@ -111,6 +111,9 @@ class Exchange:
                 await self._relay.fail(fault)
         finally:
             self._watching.cancel()
+            # Both refer back to us, and the collector seldom runs.
+            del self._watching
+            self._relay.on_first_token = None
         if self._cancelled_outside:
             raise asyncio.CancelledError
 

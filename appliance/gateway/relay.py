@@ -35,7 +35,7 @@ class Relay:
         request = self._request = order.request
         self._dialect = dialect
         self._reply = reply
-        self._on_first_token: Callable[[], None] | None = on_first_token
+        self.on_first_token: Callable[[], None] | None = on_first_token
         self.meter = Meter(request.prompt_count, request.n)
         model, now = order.target.public_name, int(time.time())
         dialect.begin(Opening(reply.request_id, model, now, order.prompt_tokens, self.meter.counts))
@@ -151,10 +151,10 @@ class Relay:
                 self._last_choices += [take_ending(choice) for choice in chunk.choices]
                 choices += chunk.choices
                 output = meter.output
-        if self._on_first_token is not None and meter.output:
+        if self.on_first_token is not None and meter.output:
             self.first_token_at = self.heard_at
-            self._on_first_token()
-            self._on_first_token = None
+            self.on_first_token()
+            self.on_first_token = None
         # Frames that hold no output are not worth giving up a real status for.
         if choices and (error is None or output):
             self._deliver(choices, output)

@@ -16,7 +16,7 @@ from appliance.gateway import messages
 from appliance.gateway.access import Bars, Holder, authenticate
 from appliance.gateway.bodies import BodyRoom
 from appliance.gateway.catalog import Catalog, CatalogUpdate
-from appliance.gateway.collector import calm_collector, keep_giving_back
+from appliance.gateway.collector import calm_collector
 from appliance.gateway.desk_client import DeskClient, Notice
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.dialects.openai import OpenAiDialect
@@ -31,6 +31,7 @@ from appliance.gateway.reply import Reply
 from appliance.gateway.resolving import Target
 from appliance.gateway.tally import Line, Tally
 from appliance.host.home import Home
+from appliance.host.memory import keep_giving_back
 from appliance.host.settings import Settings
 from appliance.protocol.errors import (
     GATEWAY_RESTARTING,

@@ -1,0 +1,13 @@
+"""Returns the memory that a long-lived process has freed to the system."""
+
+import asyncio
+import ctypes
+
+
+async def keep_giving_back(every_seconds: float = 20.0) -> None:
+    """glibc keeps what each thread has freed: a past rollout's tokenizer, or a pruning's rows."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while True:
+        await asyncio.sleep(every_seconds)
+        if trim is not None:
+            await asyncio.to_thread(trim, ctypes.c_size_t(0))
