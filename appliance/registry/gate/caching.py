@@ -13,10 +13,8 @@ from appliance.isolation.hits import (
     text_for_a_hit,
 )
 from appliance.registry.gate.probe import Probe, new_salt
-from appliance.registry.gate.report import Verdict
+from appliance.registry.gate.report import OTHER_ENGINE, Verdict
 from appliance.registry.gate.trial import Trial, cache_fact
-
-_OTHER_ENGINE = "Add the model again with an --engine-version that passes the gate."
 
 
 async def check_salt(trial: Trial) -> Verdict:
@@ -33,7 +31,7 @@ def judge_salt(hits: Hits) -> Verdict:
     result, summary = judge(hits)
     if result == "passed":
         return Verdict("passed", summary)
-    fix = _OTHER_ENGINE if result == "leak" else "See the check of cached counts."
+    fix = OTHER_ENGINE if result == "leak" else "See the check of cached counts."
     return Verdict("failed", summary, fix)
 
 
@@ -51,7 +49,7 @@ def judge_cached_counts(hits: Hits) -> Verdict:
             )
         else:
             continue
-        return Verdict("failed", f"On {route} {fault}, so bills would be wrong.", _OTHER_ENGINE)
+        return Verdict("failed", f"On {route} {fault}, so bills would be wrong.", OTHER_ENGINE)
     shown = (f"{again.cached_tokens:,} of {again.prompt_tokens:,}" for _, again in hits.values())
     return Verdict("passed", f"A new prompt has none, and a repeated one {' and '.join(shown)}.")
 

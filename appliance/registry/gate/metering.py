@@ -6,7 +6,7 @@ from typing import Any
 from appliance.registry.counting import TemplateRefused
 from appliance.registry.gate.parsing import TOOLS
 from appliance.registry.gate.probe import CHAT, COMPLETIONS, Frame, from_user
-from appliance.registry.gate.report import Verdict
+from appliance.registry.gate.report import OTHER_ENGINE, Verdict
 from appliance.registry.gate.trial import Trial, total
 
 METRICS = (
@@ -32,7 +32,6 @@ _TURNS = [
     {"role": "assistant", "content": "Good day."},
     {"role": "user", "content": [{"type": "text", "text": "And now?"}]},
 ]
-_OTHER_ENGINE = "Add the model again with an --engine-version that passes the gate."
 
 
 async def check_running_usage(trial: Trial) -> Verdict:
@@ -57,7 +56,7 @@ def judge_running_usage(streams: Mapping[str, Sequence[Frame]], tokens: int) -> 
         else:
             continue
         summary = f"On {route} {fault}, so a stream could not be billed."
-        return Verdict("failed", summary, _OTHER_ENGINE)
+        return Verdict("failed", summary, OTHER_ENGINE)
     return Verdict("passed", "Every chunk has the count so far, and the last has the totals.")
 
 
@@ -96,7 +95,7 @@ async def check_metric_names(trial: Trial) -> Verdict:
 
 def judge_metric_names(metrics: str) -> Verdict:
     if missing := [f"vllm:{name}" for name in METRICS if total(metrics, name) is None]:
-        return Verdict("failed", f"The engine has no {', '.join(missing)}.", _OTHER_ENGINE)
+        return Verdict("failed", f"The engine has no {', '.join(missing)}.", OTHER_ENGINE)
     return Verdict("passed", f"All {len(METRICS)} are there.")
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from appliance.fleet.engine_client import NoAnswer
 from appliance.fleet.warmup import filler
 from appliance.registry.gate.probe import COMPLETIONS, Frame
-from appliance.registry.gate.report import Verdict
+from appliance.registry.gate.report import OTHER_ENGINE, Verdict
 from appliance.registry.gate.trial import Trial, total
 
 _URGENT, _PATIENT, _RUNNING = 0, 1, 2
@@ -55,7 +55,7 @@ def judge_priority(served: set[str]) -> Verdict:
         "failed",
         "On a full engine an urgent request did not go before an earlier one, so reserved "
         "tenants would wait behind shared ones.",
-        "Add the model again with an --engine-version that passes the gate.",
+        OTHER_ENGINE,
     )
 
 

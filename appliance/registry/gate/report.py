@@ -11,6 +11,9 @@ from appliance.fleet.golden import Step
 Outcome = Literal["passed", "flagged", "failed", "not_applicable", "not_run"]
 State = Literal["queued", "running", "passed", "failed", "interrupted", "overridden"]
 
+# The fix for a check that the engine fails, whatever the model.
+OTHER_ENGINE = "Add the model again with an --engine-version that passes the gate."
+
 
 class Verdict(Struct, frozen=True):
     outcome: Outcome
