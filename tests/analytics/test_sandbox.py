@@ -12,6 +12,7 @@ from appliance.analytics import sandbox
 from appliance.analytics.export import export
 from appliance.analytics.query_process import _require_reading
 from appliance.analytics.remote import Query, QueryResult
+from appliance.analytics.summaries import Selection, records_query
 from appliance.analytics.tuning import UsageSettings
 from appliance.errors import Invalid, Unavailable
 from tests.support.bookkeeping import COST
@@ -23,6 +24,13 @@ def run(home, sql, params=None, **settings):
     box = sandbox.Sandbox(home, UsageSettings(**settings))
     result = asyncio.run(box.run(Query.of(sql, params)))
     return msgspec.json.decode(msgspec.json.encode(result), type=QueryResult)
+
+
+def test_a_selection_that_names_its_days_is_allowed(home, store):
+    serve_days(store)
+    export(home, store, NOW)
+    query = records_query(Selection(since="2031-01-30", until="2031-02-02"))
+    assert len(run(home, query).load(duckdb.connect())) == 4
 
 
 def test_parameters_and_results_keep_their_types(home, store):
