@@ -1,5 +1,7 @@
 """What the fleet remembers about one pool between looks: failures, cold starts and trouble."""
 
+import shutil
+
 from appliance import clock
 from appliance.fleet.backoff import Backoff
 from appliance.fleet.engine import Engine, Surroundings
@@ -10,6 +12,7 @@ from appliance.observe.events import Event, Severity
 
 # A cold start this much longer or shorter than the stored one replaces it.
 _REAL_CHANGE = 0.2
+_FULL_BELOW_BYTES = 2**20
 
 
 class PoolKeeper:
@@ -47,6 +50,9 @@ class PoolKeeper:
         if fault is None or engine.was_aborted or engine.row.generation != self.pool.generation:
             return
         served = engine.row.ready_at is not None
+        if not served and shutil.disk_usage(self._around.home.root).free < _FULL_BELOW_BYTES:
+            self.backoff.note_full_disk(now)
+            return
         # Once it has served, a request may be the cause, and no tenant may get a GPU cordoned.
         if fault.of_gpu and others_serve and gpus and not served:
             if self._suspects.issuperset(gpus):

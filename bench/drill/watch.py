@@ -56,7 +56,7 @@ class Watch:
         """Those still in the logs, with numbers left out."""
         logs = b"\n".join(path.read_bytes() for path in self._home.logs.glob("*.log"))
         lines = (line.decode(errors="replace") for line in _LOGGED_ERROR.findall(logs))
-        return Counter(re.sub(r"[0-9a-f-]{32,}|\d+", "N", line)[:160] for line in lines)
+        return Counter(re.sub(r"[0-9a-f-]{24,}|\d+", "N", line)[:160] for line in lines)
 
     def _sample(self, at: float) -> None:
         for pid, kind in self._stage.processes().items():
