@@ -65,7 +65,7 @@ def _convert(text: str, shape: type[Shape]) -> Shape:
             raise Mistake(line_of(text, keys), "this is not UTF-8. Save the file as UTF-8.")
         if isinstance(value, Decimal) and not math.isfinite(value):
             raise Mistake(line_of(text, keys), "this must be a finite number.")
-        if isinstance(value, int | Decimal) and abs(value) > _LARGEST_NUMBER:
+        if isinstance(value, int | Decimal) and not -_LARGEST_NUMBER <= value <= _LARGEST_NUMBER:
             raise Mistake(line_of(text, keys), "this number is too large. Use at most 15 digits.")
     try:
         return msgspec.convert(document, shape)

@@ -90,7 +90,7 @@ class Worker:
             turn_away(world, call, error.fault.code)
             return
         if found.shadow and not call.is_batch:
-            shadow = replace(call, id=f"{call.id}-shadow", is_shadow=True)
+            shadow = replace(call, id=f"{call.id}-shadow", is_shadow=True, checkpoints=[])
             self._site.ledger.calls[shadow.id] = shadow
             world.note("request: shadowed", call.id)
             Exchange(self, shadow, found.shadow)
