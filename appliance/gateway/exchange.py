@@ -46,8 +46,6 @@ _OUTCOMES: dict[str, Outcome] = {
 _LONG_PROMPT = 1024
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _NO_ERRAND = Errand()
-# Watching for a client to leave takes a task and two threads, so it is kept off the way in.
-_UNWATCHED_SECONDS = 0.02
 
 
 class Post(NamedTuple):
@@ -92,12 +90,11 @@ class Exchange:
         self._failure: Failure | None = None
         self._interruption: Fault | None = None
         self._task: asyncio.Task[object] | None = None
-        self._watching: asyncio.TimerHandle | asyncio.Task[None]
         self._reported = Counts()
         self._paced, self._interval = 0, 1
 
     async def run(self) -> None:
-        self._watching = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._watch)
+        watching = asyncio.create_task(self._watch_client())
         try:
             fault = await self._try_to_answer()
             finish = self._finish(fault)
@@ -110,9 +107,8 @@ class Exchange:
                 self._log(self._finish(fault).ending, charge or Charge())
                 await self._relay.fail(fault)
         finally:
-            self._watching.cancel()
-            # Both refer back to us, and the collector seldom runs.
-            del self._watching
+            watching.cancel()
+            # It refers back to us, and the collector seldom runs.
             self._relay.on_first_token = None
         if self._cancelled_outside:
             raise asyncio.CancelledError
@@ -170,9 +166,6 @@ class Exchange:
         meter = self._relay.meter
         if self._order.prompt_tokens >= _LONG_PROMPT and not meter.finished:
             self._desk.send(messages.Report([(self.id, meter.counts())]))
-
-    def _watch(self) -> None:
-        self._watching = asyncio.create_task(self._watch_client())
 
     async def _watch_client(self) -> None:
         # Granian neither cancels the task nor fails `send` when a client leaves.

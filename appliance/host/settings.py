@@ -49,6 +49,7 @@ class GatewaySettings(_Section, frozen=True, kw_only=True):
     # The wait for a worker cannot be longer than 2**31 ms.
     drain_seconds: Annotated[float, Meta(gt=0, le=2_000_000)] = 30.0
     # The longest that a busy worker gathers a stream's tokens before it sends them. 0: never.
+    # An engine that slows down in mid-request can hold back up to three tokens for longer.
     window_ms: Annotated[int, Meta(ge=0, le=50)] = 50
     # For each worker, of the request bodies that it is reading or working on.
     max_bodies_bytes: Count = 512 * 2**20
