@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import median_low
 
 from appliance.isolation.traces import Trace
 from bench.drill.books import FaultNote, Sample
@@ -52,49 +53,54 @@ def no_stray_process(
 
 
 def memory_is_flat(samples: Sequence[Sample], span: Span) -> Verdict:
-    floors = _floors(samples, span, lambda sample: round(sample.memory_bytes / MIB, 1))
+    """By the median: a burst raises it for a moment, and a rollout's end drops a tokenizer."""
+    levels = _levels(samples, span, lambda sample: round(sample.memory_bytes / MIB, 1), median_low)
     return _flatness(
-        "Memory is flat", "MiB", floors, lambda _, before: max(_LEAST_SLACK_MIB, _SLACK * before)
+        "Memory is flat", "MiB", levels, lambda _, before: max(_LEAST_SLACK_MIB, _SLACK * before)
     )
 
 
 def descriptors_are_flat(samples: Sequence[Sample], span: Span) -> Verdict:
-    floors = _floors(samples, span, lambda sample: sample.descriptors)
+    """By the fewest: they come and go with requests, and a leak raises the floor."""
+    levels = _levels(samples, span, lambda sample: sample.descriptors, min)
     return _flatness(
-        "Descriptors are flat", "open", floors, lambda kind, _: _DESCRIPTOR_SLACK.get(kind, 2)
+        "Descriptors are flat", "open", levels, lambda kind, _: _DESCRIPTOR_SLACK.get(kind, 2)
     )
 
 
-def _floors(
-    samples: Sequence[Sample], span: Span, measure: Callable[[Sample], float]
+def _levels(
+    samples: Sequence[Sample],
+    span: Span,
+    measure: Callable[[Sample], float],
+    level: Callable[[list[float]], float],
 ) -> dict[str, list[tuple[float, float]]]:
-    """Bursts come and go, and a leak raises the floor. By kind, the least in the middle third and
-    in the last, of each process that lived through all of the span. The first is its warm-up."""
+    """By kind, the level in the middle third and in the last, of each process that lived through
+    all of the span. The first third is its warm-up."""
     within = [sample for sample in samples if span[0] <= sample.at <= span[1]]
     moments = {sample.at for sample in within}
     lives, third = defaultdict(list), len(moments) // 3
     for sample in within:
         lives[sample.kind, sample.pid].append(sample)
-    floors = defaultdict(list)
+    levels = defaultdict(list)
     for (kind, _), life in lives.items():
         if len(life) > 2 * third > 0 and (life[0].at, life[-1].at) == (min(moments), max(moments)):
             values = list(map(measure, life))
-            floors[kind].append((min(values[third:-third]), min(values[-third:])))
-    return floors
+            levels[kind].append((level(values[third:-third]), level(values[-third:])))
+    return levels
 
 
 def _flatness(
     claim: str,
     unit: str,
-    floors: Mapping[str, Sequence[tuple[float, float]]],
+    levels: Mapping[str, Sequence[tuple[float, float]]],
     slack: Callable[[str, float], float],
 ) -> Verdict:
     figures, findings = [], []
     for kind in PROCESS_KINDS:
-        if kind not in floors:
+        if kind not in levels:
             findings.append(f"no {kind} lived through the last stretch")
             continue
-        before, after = max(floors[kind], key=lambda pair: pair[1] - pair[0])
+        before, after = max(levels[kind], key=lambda pair: pair[1] - pair[0])
         figures.append(f"{kind} {before} to {after}")
         if after - before > slack(kind, before):
             findings.append(f"grew: {figures[-1]}")

@@ -58,7 +58,7 @@ class Timetable(NamedTuple):
     @property
     def last_renewal(self) -> float:
         """Seconds in. From then on only engines of one model are ended."""
-        return 0.58 * self.seconds
+        return 0.3 * self.seconds
 
     @property
     def long_lives(self) -> float:
