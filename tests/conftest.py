@@ -19,6 +19,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, which commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise under `nohup`, where a closed terminal would stop nothing.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_configure(config):
