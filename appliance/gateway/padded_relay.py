@@ -57,6 +57,8 @@ class PaddedRelay(Relay):
         await super().fail(fault)
 
     async def _follow(self, connection: EngineConnection) -> None:
+        # After an engine that failed before its first token, this runs again.
+        self._stopping = False
         try:
             await super()._follow(connection)
         finally:

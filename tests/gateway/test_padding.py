@@ -1,5 +1,6 @@
 import asyncio
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
@@ -15,6 +16,8 @@ from appliance.host.settings import PaddingSettings
 from appliance.protocol.errors import ENGINE_FAILED
 from appliance.protocol.field_policy import Endpoint
 from appliance.protocol.fields import FieldRules
+from appliance.simulator import faults
+from tests.support.waiting import wait_for
 from tests.support.watching import only_record
 
 SIZE = 512
@@ -65,6 +68,19 @@ def test_a_silent_engine_does_not_show_on_the_wire(box):
         frames = [next(lines) for _ in range(8)]
     assert {len(frame) + 2 for frame in frames} == {SIZE}
     assert json.loads(frames[-1][6:])["choices"][0]["delta"] == {}
+
+
+def test_a_stream_that_was_retried_is_paced_too(box):
+    tenant = box.tenant(padded=True)
+    frames_of(tenant)
+    usual = only_record(tenant)["engine_id"]
+    [address] = [engine["address"] for engine in box.engines() if engine["id"] == usual]
+    box.inject(pause_after_tokens=2)
+    faults.inject(Path(address), fail_next=1)
+    with tenant.stream(max_tokens=20) as response:
+        lines = (line for line in response.iter_lines() if line)
+        assert {len(next(lines)) + 2 for _ in range(8)} == {SIZE}
+    assert wait_for(lambda: tenant.records()[1:], "its record")[0]["engine_id"] != usual
 
 
 def test_a_failure_comes_between_events_and_charges_only_what_was_sent(box):
