@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import json
 import random
@@ -5,6 +6,7 @@ import shutil
 import sqlite3
 import stat
 import unicodedata
+import zlib
 from contextlib import closing
 
 import pytest
@@ -149,12 +151,21 @@ def test_a_name_that_has_no_place_in_a_home_is_refused(used, file, name):
     refused(used, file, Invalid, "has no place in a home", None)
 
 
+def unpacked(content):
+    try:
+        return gzip.decompress(content)
+    except (OSError, EOFError, zlib.error):
+        return None
+
+
 def test_any_cut_or_changed_byte_is_refused(used, file):
     whole, draw = file.read_bytes(), random.Random(1)
     # The first ten bytes are gzip's header, most of which means nothing.
     for place in [*draw.sample(range(10, len(whole)), 12), len(whole) - 6]:
         changed = whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :]
-        for content in (changed, whole[:place]):
+        # Within a run of equal bytes, a changed reference can still unpack to the same archive.
+        is_harmless = unpacked(changed) == unpacked(whole)
+        for content in (whole[:place], *[changed] * (not is_harmless)):
             file.write_bytes(content)
             refused(used, file, TokenboothError, "damaged|altered|not a Tokenbooth")
 
