@@ -172,6 +172,8 @@ def test_ecc_errors_count_when_they_rise_even_while_no_one_watches(home, store):
     with Watching(home, store) as box:
         box.event("gpu_cordoned")
         uncordon(box, A)
+        # A watch that stops before it has heard of its own write makes that write again.
+        box.until(lambda: box.watch.standing(A) == "unproven", "the uncordon")
     with Watching(home, store) as box:
         assert box.watch.prove(A)
     inject_faults(home, A, uncorrected_ecc=2)
