@@ -10,6 +10,7 @@ from litestar import Litestar
 
 from appliance.host.certificates import WATCH_SECONDS, Certificate, CertificateFiles
 from appliance.host.home import Home
+from appliance.host.lingering import lingering
 from appliance.host.network_tuning import NetworkSettings
 from appliance.host.ports import check_admin_port
 
@@ -19,7 +20,7 @@ _CALLS_END_SECONDS = 5.0
 class AdminServers:
     def __init__(self, app: Litestar, home: Home, network: NetworkSettings) -> None:
         """Raises if the port or the certificate cannot be used."""
-        self._app = app
+        self._app = lingering(app)
         self._socket = home.admin_socket
         self._network = network
         self._files = CertificateFiles.of(home, network) if network.admin_port else None
