@@ -57,7 +57,8 @@ def lingering(app: App) -> App:
     async def answer(scope: Any, receive: Receive, send: Any) -> None:
         # HTTP/2 can refuse the rest of a body without ending the connection.
         if scope["type"] != "http" or scope["http_version"] == "2":
-            return await app(scope, receive, send)
+            await app(scope, receive, send)
+            return
         body = _Body(receive, _stated_length(scope))
         await app(scope, body.receive, send)
         if not body.ended:
