@@ -98,7 +98,8 @@ class Writer:
             self._write(path, old, keep, merged)
 
     def _encode(self, query: str) -> ParquetFile:
-        file = self._scratch / "rows.parquet"
+        # Not named as Parquet, or a search of the home that meets it half written calls it damaged.
+        file = self._scratch / "rows.encoded"
         self.db.execute(f"COPY ({query}) TO {duck.literal(file)} ({FORMAT})")
         return ParquetFile.read(file)
 

@@ -8,7 +8,9 @@ import sys
 import duckdb
 import pytest
 
+from appliance.analytics.export import export
 from appliance.isolation.traces import Search, Trace
+from tests.support import bookkeeping
 
 MARKER, SECRET, SALT = "mark-0f-the-prompt", bytes(range(200, 232)), "5a17" * 16
 
@@ -55,3 +57,16 @@ def test_only_the_boxs_own_processes_are_searched(search, tmp_path):
         assert search.processes(tmp_path / "home") == 1
         process.communicate(b"\n")
     assert search.traces == [Trace("the prompt", f"the arguments of process {process.pid}")]
+
+
+def test_an_export_that_is_under_way_is_no_gap(search, home, store):
+    moment = "2031-03-10T12:00:00Z"
+    bookkeeping.open_tenant(store, moment)
+    bookkeeping.top_up(store, moment, "1")
+    export(home, store, bookkeeping.at(moment))
+    scratch = [*(home.run / "export").iterdir()]
+    assert scratch
+    for file in scratch:
+        file.write_bytes(b"PAR1")
+    search.folder(home.root)
+    assert search.unreadable == []
