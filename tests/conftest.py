@@ -77,6 +77,8 @@ def box(sim_box):
     sim_box.inject(tokens_per_second=2000)
     yield sim_box
     sim_box.reset_faults()
+    # A stream that its client has just left would count among the next test's tokens and slots.
+    sim_box.wait_until_settled()
 
 
 @pytest.fixture(scope="session")

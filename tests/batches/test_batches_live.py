@@ -320,8 +320,13 @@ def test_a_batch_stops_when_money_runs_out_and_shortens_no_answer(box):
 
 def runner_pid(box):
     inode = f":{box.home.lock('batches').stat().st_ino} "
-    locks = Path("/proc/locks").read_text().splitlines()
-    return next((int(lock.split()[4]) for lock in locks if inode in lock), None)
+
+    def holder():
+        # The list comes a page at a time, and skips a line when another lock ends between two.
+        locks = Path("/proc/locks").read_text().splitlines()
+        return next((int(lock.split()[4]) for lock in locks if inode in lock), None)
+
+    return wait_for(holder, "the worker that runs batches")
 
 
 def test_an_answer_that_cannot_be_kept_is_the_stores_failure_and_runs_again(box):

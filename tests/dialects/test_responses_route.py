@@ -8,6 +8,7 @@ import struct
 
 import pytest
 
+from appliance.isolation.traces import Search
 from appliance.protocol.responses.ids import response_address
 from tests.support.box import Box
 from tests.support.dialects import CITY, named_events, replayed_response
@@ -129,9 +130,10 @@ def test_nothing_is_kept_when_the_request_or_the_tenant_says_so(box):
 def test_nothing_reaches_the_disk(box):
     tenant, secret = box.tenant(), "The swallow nests in the zeppelin."
     assert finds(tenant, made(tenant, input=secret))
-    files = [path for path in box.home.root.parent.rglob("*") if path.is_file()]
-    assert files
-    assert [path for path in files if b"zeppelin" in path.read_bytes()] == []
+    search = Search({"prompt": "zeppelin"}, any_api_key=False)
+    search.folder(box.home.root.parent)
+    assert search.places
+    assert (search.traces, search.unreadable) == ([], [])
 
 
 def test_one_item_named_many_times_is_bounded_like_a_body(box):

@@ -41,8 +41,9 @@ def test_keys_that_do_not_work(box):
 
 @pytest.mark.slow
 def test_a_key_expires(box):
+    owner = box.tenant()
     soon = datetime.now(UTC) + timedelta(seconds=3)
-    tenant = box.tenant(key={"expires_at": soon.isoformat()})
+    tenant = owner.another_key(expires_at=soon.isoformat())
     wait_for(lambda: tenant.get("/v1/models").is_error, "the key to expire")
     assert datetime.now(UTC) >= soon
     assert error(tenant.chat()) == (401, "key_expired")

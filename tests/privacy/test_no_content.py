@@ -125,7 +125,9 @@ class Driver:
         self.statuses.update(int(client.recv(12)[9:]) for client in clients)
 
     def completion(self):
-        body = body_for("chat", self.box.model, PROMPT) | {"seed": secrets.randbits(31)}
+        """Greedy and of prose: sampled from the mark, a real model may answer in hex digits."""
+        asked = "Describe a quiet harbour in one long sentence."
+        body = body_for("chat", self.box.model, asked) | {"temperature": 0}
         answer = self.send("POST", "/v1/chat/completions", body).json()
         words = re.findall(r"[A-Za-z ]+", answer["choices"][0]["message"]["content"])
         return max(words, key=len)

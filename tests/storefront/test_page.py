@@ -133,9 +133,11 @@ def test_keys_are_made_and_revoked(page, box):
     row = page.locator("#key-rows tr", has_text="staging")
     expect(row).to_contain_text(re.compile(r"until Jan 31, 2099.*\$2\.50 a month"))
     made = Tenant(box, tenant.name, None, page.text_content("#made-key"))
+    box.wait_until_applied()
     assert made.chat().status_code == 200
     row.get_by_role("button", name="Revoke").click()
     expect(row).to_contain_text("revoked")
+    box.wait_until_applied()
     assert made.chat().status_code == 401
 
 

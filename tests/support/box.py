@@ -15,6 +15,7 @@ from appliance.billing.money import parse_amount
 from appliance.billing.verification import verify_ledger
 from appliance.client.connection import Connection
 from appliance.host.home import Home
+from appliance.observe.desks import is_applied
 from appliance.simulator import faults
 from appliance.store.database import Store
 from tests.support.waiting import free_port, wait_for
@@ -132,6 +133,7 @@ class Box:
                 self.welcome = json.loads(self.output.read_text())
                 self.model = next(iter(self.welcome["models"]), None)
             wait_for(self._has_its_minimum, "every pool's minimum", self._start_seconds)
+            self.wait_until_applied()
         except BaseException:
             self.stop()
             raise
@@ -170,12 +172,26 @@ class Box:
         """Runs a command that must succeed, and gives its JSON."""
         done = self.run(*arguments, "--json")
         assert done.returncode == 0, done.stderr
+        if "has not picked it up" in done.stderr:
+            self.wait_until_applied()
         return json.loads(done.stdout)
 
     def admin(self, method, path, body=None):
         """Calls the admin API without starting a process."""
         with Connection(self.home) as connection:
-            return connection.call(method, path, object, body)
+            answer = connection.call(method, path, object, body)
+        if connection.gateway_lagging:
+            self.wait_until_applied()
+        return answer
+
+    def wait_until_applied(self):
+        """Until the gateway knows of every change so far. A route waits only a second or two."""
+        with Store(self.home.store) as store:
+            revision = store.revision()
+            wait_for(lambda: is_applied(store, self.home, revision), "the gateway to hear of it")
+
+    def wait_until_settled(self):
+        wait_for(lambda: not self.query("SELECT 1 FROM open_requests"), "requests to settle")
 
     def query(self, sql, *params):
         with Store(self.home.store) as store:
@@ -234,7 +250,7 @@ class Box:
 
     def assert_books_balance(self):
         """Once nothing is open: the ledger equation holds for each tenant, and no hold is left."""
-        wait_for(lambda: not self.query("SELECT 1 FROM open_requests"), "requests to settle")
+        self.wait_until_settled()
         with Store(self.home.store) as store:
             assert verify_ledger(store).mismatch is None
 
