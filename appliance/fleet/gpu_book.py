@@ -57,6 +57,8 @@ class GpuBook:
     def __init__(self, records: dict[str, Record]) -> None:
         self._records = records
         self._changes: list[Change] = []
+        # So many of the first changes may be in the store by now, and undone there since.
+        self._sent = 0
         self._events: deque[Event] = deque(maxlen=_MOST_WAITING_EVENTS)
 
     def record(self, uuid: str) -> Record:
@@ -64,7 +66,7 @@ class GpuBook:
 
     def change(self, change: Change) -> None:
         """Kept even if it changes nothing here: an operator may have just uncordoned the GPU."""
-        if not any(_same(change, waiting) for waiting in self._changes):
+        if not any(_same(change, waiting) for waiting in self._changes[self._sent :]):
             self._changes.append(change)
         self._apply([change])
 
@@ -76,10 +78,17 @@ class GpuBook:
         return bool(self._changes or self._events)
 
     def batch(self, snapshot: Snapshot | None) -> Batch:
+        self._sent = len(self._changes)
         return Batch(snapshot, tuple(self._changes), tuple(self._events))
 
+    def not_written(self) -> None:
+        """Drops the repeats, which would pile up through an outage."""
+        waiting, self._changes, self._sent = self._changes, [], 0
+        for change in waiting:
+            self.change(change)
+
     def written(self, batch: Batch, records: dict[str, Record]) -> None:
-        del self._changes[: len(batch.changes)]
+        self._changes, self._sent = self._changes[len(batch.changes) :], 0
         self._events = deque(_without(self._events, batch.events), _MOST_WAITING_EVENTS)
         self._records = records
         self._apply(self._changes)
@@ -103,7 +112,7 @@ class BookWriter:
         self._path = path
         self._store: Store | None = None
         self._in_use = threading.Lock()
-        self._told: Sequence[Event] = ()
+        self._written = Batch(None, (), ())
         self._is_closed = False
 
     def write(self, batch: Batch) -> tuple[dict[str, Record], Micros]:
@@ -114,7 +123,7 @@ class BookWriter:
             store = self._open()
             until = release_until(store)
             records = _write(store, batch)
-            self._told = batch.events
+            self._written = batch
             return records, until
 
     def close(self, rest: Batch | None) -> None:
@@ -123,8 +132,10 @@ class BookWriter:
             self._is_closed = True
             with self._open() as store:
                 if rest:
-                    untold = _without(rest.events, self._told)
-                    _write(store, Batch(rest.snapshot, rest.changes, untold))
+                    # A cordon that is written again would undo an uncordon that came between.
+                    left = [each for each in rest.changes if each not in self._written.changes]
+                    untold = _without(rest.events, self._written.events)
+                    _write(store, Batch(rest.snapshot, left, untold))
 
     def _open(self) -> Store:
         self._store = self._store or Store(self._path, wait=0.5)

@@ -187,6 +187,7 @@ class GpuWatch:
             if not self._store_is_away:
                 log.warning("%s GPU faults are still acted on, and will be written later.", error)
             self._store_is_away = True
+            self._book.not_written()
             await asyncio.sleep(self._settings.poll_seconds)
             return
         self._store_is_away = False

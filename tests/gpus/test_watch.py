@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -172,8 +173,6 @@ def test_ecc_errors_count_when_they_rise_even_while_no_one_watches(home, store):
     with Watching(home, store) as box:
         box.event("gpu_cordoned")
         uncordon(box, A)
-        # A watch that stops before it has heard of its own write makes that write again.
-        box.until(lambda: box.watch.standing(A) == "unproven", "the uncordon")
     with Watching(home, store) as box:
         assert box.watch.prove(A)
     inject_faults(home, A, uncorrected_ecc=2)
@@ -249,6 +248,53 @@ def test_a_fault_just_after_an_uncordon_is_not_lost(box, home):
     inject_xid(home, A, 119)
     box.until(lambda: len(box.events("gpu_cordoned")) == 2, "a second alert")
     assert box.view(0).standing == "evacuate"
+
+
+@contextlib.contextmanager
+def cordon_unheard(box, home, monkeypatch):
+    """A cordon is in the store, and the watch has yet to hear that its write went through."""
+    write, heard = gpu_book.BookWriter.write, threading.Event()
+
+    def write_and_wait(writer, batch):
+        outcome = write(writer, batch)
+        if batch.changes:
+            heard.wait()
+        return outcome
+
+    monkeypatch.setattr(gpu_book.BookWriter, "write", write_and_wait)
+    try:
+        inject_xid(home, A, 119)
+        box.event("gpu_cordoned")
+        yield
+    finally:
+        heard.set()
+
+
+def test_a_watch_that_stops_just_after_an_uncordon_does_not_undo_it(home, store, monkeypatch):
+    with Watching(home, store) as box, cordon_unheard(box, home, monkeypatch):
+        uncordon(box, A)
+    assert (box.view(0).standing, len(box.events("gpu_cordoned"))) == ("unproven", 1)
+
+
+def test_a_fault_that_returns_before_the_watch_has_heard_of_its_write(box, home, monkeypatch):
+    with cordon_unheard(box, home, monkeypatch):
+        uncordon(box, A)
+        inject_xid(home, A, 119)
+        inject_xid(home, B, 119)
+        box.until(lambda: box.watch.standing(B) == "evacuate", "both Xids to be taken")
+    box.until(lambda: box.view(1).standing == "evacuate", "the next write")
+    assert box.view(0).standing == "evacuate"
+
+
+def test_repeats_of_a_fault_do_not_pile_up_while_writes_fail(home):
+    book = gpu_book.GpuBook({})
+    keeper = GpuKeeper(GpuSettings(), book, [], 0)
+    keeper.take_inventory(discover_gpus(home), 0)
+    for now in range(3):
+        book.batch(None)
+        keeper.take_xid(A, 119, now)
+        book.not_written()
+    assert len(book.batch(None).changes) == 1
 
 
 @contextlib.contextmanager
