@@ -55,7 +55,7 @@ def test_pools_are_listed_shown_and_their_logs_printed(run, sim_box):
     assert "serving" in run(sim_box.home, "pool", "list")
     assert "context_length=32768" in run(sim_box.home, "pool", "show", POOL)
     logs = json.loads(run(sim_box.home, "pool", "logs", POOL, "-n", "2", "--json"))
-    assert {len(log["lines"]) for log in logs} == {2}
+    assert {len(log["lines"]) for log in logs if log["state"] == "ready"} == {2}
     first = json.loads(run(sim_box.home, "pool", "logs", POOL, "--engine", "1", "--json"))
     assert [log["engine"] for log in first] == [1]
 

@@ -26,10 +26,10 @@ if os.fork() == 0:
     os.close(1), os.close(2)
     while True:
         signal.pause()
-signal.signal(signal.SIGUSR1, lambda *_: print("ValueError: my secret prompt", flush=True))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 print(json.dumps(dict(os.environ)), flush=True)
-while True:
-    signal.pause()
+while signal.sigwait([signal.SIGUSR1]):
+    print("ValueError: my secret prompt", flush=True)
 """
 
 
@@ -45,6 +45,8 @@ def launched(home):
     wait_for(process.log_tail, "the engine to start")
     # The engine, its core and the dead man's switch.
     wait_for(lambda: process.pid and len(group_members(process.pid)) == 3, "its group")
+    # A command line is empty for a moment after `exec`.
+    wait_for(lambda: all(map(command_line, group_members(process.pid))), "their command lines")
     yield process, address
     process.end(0)
 

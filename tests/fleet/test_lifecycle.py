@@ -7,9 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
 from appliance import clock
+from appliance.controller import fleet_loop
 from appliance.errors import Conflict
 from appliance.fleet import backoff, reconciler
 from appliance.fleet.gpu_orders import (
@@ -19,6 +19,7 @@ from appliance.fleet.gpu_orders import (
     release_driver,
     uncordon_gpu,
 )
+from appliance.fleet.gpu_watch import GpuWatch
 from appliance.fleet.local_launcher import LocalLauncher
 from appliance.fleet.pool_changes import add_pool
 from appliance.fleet.pool_orders import NewPool
@@ -269,11 +270,15 @@ def test_xids_of_the_application_are_a_crash_loop_from_which_the_pool_returns(ri
     rig.wait_for("ready", newer_than=first.id)
 
 
-def test_an_engine_does_not_serve_on_a_gpu_that_was_cordoned_before_its_check(rig):
-    faults.set_start_faults(rig.prepare().folder, start_delay=2)
-    rig.start().wait_for("starting")
+def test_an_engine_does_not_serve_on_a_gpu_that_was_cordoned_before_its_check(rig, monkeypatch):
+    faults.set_start_faults(rig.prepare().folder, pause=True)
+    watch = GpuWatch(rig.home, rig.store, rig.settings)
+    monkeypatch.setattr(fleet_loop, "GpuWatch", lambda *_: watch)
+    [engine] = rig.start().wait_for("warming")
     wait_for(lambda: rig.store.value("SELECT count(*) FROM gpus"), "the inventory")
     hold_gpu(rig.store, ACT, rig.settings.gpus, "0", "cordoned", HoldTerms())
+    wait_for(lambda: watch.standing(engine.gpus[0]) == "cordoned", "the watch to hear of it")
+    faults.inject(Path(engine.socket), pause=False)
     [failed] = rig.wait_for("failed")
     assert "cordoned before it passed the check" in failed.detail
     assert rig.events("engine_ready") == []
@@ -289,10 +294,11 @@ def test_a_gpu_that_is_uncordoned_under_a_ready_engine_is_checked_again(rig):
 
 
 def test_a_warm_up_that_ends_while_the_driver_is_released_waits_for_it(rig):
-    faults.set_start_faults(rig.prepare().folder, start_delay=2)
-    rig.settings = replace(rig.settings, gpus=replace(rig.settings.gpus, stale_seconds=2))
-    [engine] = rig.start().wait_for("starting")
+    faults.set_start_faults(rig.prepare().folder, pause=True)
+    [engine] = rig.start().wait_for("warming")
     release_driver(rig.store, Act("tester", clock.now()), ReleaseTerms(3600))
+    wait_for(lambda: rig.store.value("SELECT released FROM gpu_source"), "the release")
+    faults.inject(Path(engine.socket), pause=False)
     wait_for(lambda: any("driver" in (e.detail or "") for e in rig.engines("warming")), "the wait")
     release_driver(rig.store, Act("tester", clock.now()), ReleaseTerms(0))
     assert [each.id for each in rig.wait_for("ready")] == [engine.id]

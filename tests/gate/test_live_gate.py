@@ -123,6 +123,7 @@ def test_a_first_version_is_refused_unpriced_and_then_serves_at_its_measured_lim
     assert (report["state"], list(outcomes(report))) == ("passed", CHECKS)
     assert report["capacity"]["measured"] == 3
     assert [engine["slots"] for engine in engines(box, label)] == [3]
+    box.wait_until_applied()
     answer = tenant.chat(model="fresh")
     assert (answer.status_code, answer.headers["x-model-version"]) == (200, report["version"])
 

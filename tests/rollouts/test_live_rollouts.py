@@ -2,12 +2,13 @@
 
 import itertools
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from appliance import clock
+from appliance.errors import Unavailable
 from appliance.registry.simulated_versions import simulated_version
 from appliance.registry.versions import add_version, go_live
 from appliance.simulator.faults import inject, set_start_faults
@@ -52,6 +53,9 @@ def _one_rollout_at_a_time(box):
     if box.query("SELECT 1 FROM splits"):
         box.admin("POST", "/rollout/abort", {"model": box.model})
     wait_for(lambda: not box.query("SELECT 1 FROM rollouts WHERE spare_id"), "the loser to close")
+    closed = """SELECT 1 FROM engines JOIN pools ON pools.id = pool_id
+                WHERE ended_at IS NULL AND NOT enabled"""
+    wait_for(lambda: not box.query(closed), "the loser's engines to end")
 
 
 def live_version(box, name, profile=None, **faults):
@@ -72,6 +76,7 @@ def until(box, condition):
     """Waits on the store, since asking the controller fifty times a second would slow it down."""
     latest = f"SELECT 1 FROM rollouts WHERE id = (SELECT max(id) FROM rollouts) AND {condition}"
     wait_for(lambda: box.query(latest), condition, 240)
+    box.wait_until_applied()
     return status(box)
 
 
@@ -116,8 +121,6 @@ def test_who_gets_which_version(box):
     def on_challenger_at(step):
         box.admin("POST", "/rollout/advance", {"model": box.model, "force": "a test"})
         until(box, f"step = {step}")
-        revision = box.query("SELECT revision FROM box")[0]["revision"]
-        wait_for(lambda: box.desk()["applied_revision"] >= revision, "the gateway to have it")
         arms = {n: served(tenant.chat(f"Talk {n}"))[1] for n in range(60)}
         return {n for n, arm in arms.items() if arm == "challenger"}
 
@@ -172,7 +175,9 @@ def test_a_good_challenger_is_promoted_and_taken_back_with_no_stream_cut(box):
         assert until(box, "state != 'running'")["state"] == "promoted"
         wait_for(lambda: served(tenant.chat()) == ("good", "champion"), "the new champion")
         for engine in box.engines() + box.engines("draining"):
-            inject(Path(engine["address"]), pause_after_tokens=None, tokens_per_second=2000)
+            # One that the flip has left idle may stop meanwhile.
+            with suppress(Unavailable):
+                inject(Path(engine["address"]), pause_after_tokens=None, tokens_per_second=2000)
         assert list(events(long_answer))[-1] == "[DONE]"
         assert served(long_answer) == (old, "champion")
         assert box.cli("rollout", "abort", box.model)["state"] == "rolled_back"
