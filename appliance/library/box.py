@@ -83,13 +83,21 @@ class Box:
         if self.folder is None:
             return usage.run_query(self.connection, query, params).load(self.db)
         try:
-            return self.db.sql(query, params=params)
+            relation: DuckDBPyRelation | None = self.db.sql(query, params=params)
         except duckdb.Error as error:
             raise Invalid(duck.first_line(error)) from None
+        if relation is None:
+            raise Invalid("The query holds no statement. Give one, such as `FROM usage`.")
+        return relation
 
     def value(self, query: str, params: Params | None = None) -> Any:
         """The first column of the first row, or None if there is no row."""
-        rows = self.sql(query, params).limit(1).fetchall()
+        import duckdb
+
+        try:
+            rows = self.sql(query, params).limit(1).fetchall()
+        except duckdb.Error as error:
+            raise Invalid(duck.first_line(error)) from None
         return rows[0][0] if rows else None
 
     def usage(

@@ -10,6 +10,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import appliance
+from appliance.analytics.export import export_all
 from appliance.clock import DAY
 from appliance.demo import story
 from appliance.demo.box import remove_abandoned_homes
@@ -35,6 +36,19 @@ def test_importing_the_package_loads_nothing_else():
 def test_connecting_to_nothing_names_the_ways_out(tmp_path):
     with pytest.raises(NotFound, match=r"tokenbooth up.*appliance\.demo"):
         appliance.connect(tmp_path)
+
+
+def test_a_statement_with_no_result_has_no_value_and_a_failing_one_says_why(home):
+    export_all(home)
+    with appliance.connect(home.usage) as box:
+        for empty in ("", ";", "-- FROM usage"):
+            with pytest.raises(Invalid, match="holds no statement"):
+                box.value(empty)
+        assert box.value("CREATE VIEW mine AS SELECT 'seven' AS word") is None
+        assert box.value("FROM mine") == "seven"
+        assert box.value("FROM mine WHERE false") is None
+        with pytest.raises(Invalid, match="Conversion"):
+            box.value("SELECT word::INT FROM mine")
 
 
 def test_a_demo_never_moves_into_a_home_that_is_in_use(home):
