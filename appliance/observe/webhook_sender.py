@@ -43,7 +43,11 @@ async def _post(receiver: Receiver, message: Message) -> str | None:
         "content-type": "application/json",
         "user-agent": f"tokenbooth/{__version__}",
     }
-    trusted = await asyncio.to_thread(_trusted_certificates)
+    is_plain = receiver.url.lower().startswith("http://")
+    try:
+        trusted = False if is_plain else await asyncio.to_thread(_trusted_certificates)
+    except OSError:
+        return "the box's SSL_CERT_FILE is not a readable PEM file of certificates"
     try:
         async with (
             asyncio.timeout(_ANSWER_SECONDS),

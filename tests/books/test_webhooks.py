@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -11,7 +12,7 @@ import pytest
 from appliance import clock
 from appliance.billing import thresholds
 from appliance.errors import Invalid
-from appliance.observe import webhooks
+from appliance.observe import webhook_sender, webhooks
 from appliance.observe.webhooks import WebhookTerms
 from appliance.tenants.tenants import TermsChange, change_tenant
 from tests.support.bookkeeping import COST, act, at, open_tenant, serve, top_up
@@ -118,6 +119,24 @@ def test_a_message_queued_by_a_clock_far_ahead_is_not_stuck(store, receiver):
 def test_a_bad_url_is_refused(store, url):
     with pytest.raises(Invalid, match="URL"):
         webhooks.set_webhook(store, act(DAY), "billing", WebhookTerms(url=url))
+
+
+@pytest.mark.parametrize("name", ["absent.pem", "rubbish.pem"])
+def test_a_bad_certificate_file_is_named_and_stops_only_https(
+    store, receiver, tmp_path, monkeypatch, name
+):
+    (tmp_path / "rubbish.pem").write_text("no certificate")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / name))
+    webhook_sender._trusted_certificates.cache_clear()
+
+    def attempt():
+        add_hook(store, receiver)
+        message = webhooks.new_message("webhook.test", at(DAY), {})
+        return asyncio.run(webhook_sender.send(webhooks.get_receiver(store, "billing"), message))
+
+    assert attempt().delivered
+    receiver.url = receiver.url.replace("http:", "https:")
+    assert "SSL_CERT_FILE is not a readable" in attempt().trouble
 
 
 @pytest.mark.slow
