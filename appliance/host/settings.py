@@ -32,6 +32,9 @@ from appliance.registry.rollouts.tuning import RolloutSettings
 Seconds = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(gt=0)]
 
+# In seconds. The wait for a worker cannot be longer than 2**31 ms.
+_LONGEST_DRAIN = 2_000_000.0
+
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
@@ -46,13 +49,15 @@ class GatewaySettings(_Section, frozen=True, kw_only=True):
     # More top-level request fields to accept and not forward.
     ignored_fields: tuple[str, ...] = ()
     # How long running requests get to finish when the box is stopped.
-    # The wait for a worker cannot be longer than 2**31 ms.
-    drain_seconds: Annotated[float, Meta(gt=0, le=2_000_000)] = 30.0
+    drain_seconds: Seconds = 30.0
     # The longest that a busy worker gathers a stream's tokens before it sends them. 0: never.
     # An engine that slows down in mid-request can hold back up to three tokens for longer.
     window_ms: Annotated[int, Meta(ge=0, le=50)] = 50
     # For each worker, of the request bodies that it is reading or working on.
     max_bodies_bytes: Count = 512 * 2**20
+
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "drain_seconds", min(self.drain_seconds, _LONGEST_DRAIN))
 
 
 class LogSettings(_Section, frozen=True, kw_only=True):

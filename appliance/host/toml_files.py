@@ -25,7 +25,7 @@ from appliance.host.user_files import saved_text
 
 Shape = TypeVar("Shape")
 
-# A row of nines that means "no limit" must still fit the store's integers.
+# A row of nines that means "no limit" is read as this, which fits the store's integers.
 _LARGEST_NUMBER = 10**15
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -65,12 +65,20 @@ def _convert(text: str, shape: type[Shape]) -> Shape:
             raise Mistake(line_of(text, keys), "this is not UTF-8. Save the file as UTF-8.")
         if isinstance(value, Decimal) and not math.isfinite(value):
             raise Mistake(line_of(text, keys), "this must be a finite number.")
-        if isinstance(value, int | Decimal) and not -_LARGEST_NUMBER <= value <= _LARGEST_NUMBER:
-            raise Mistake(line_of(text, keys), "this number is too large. Use at most 15 digits.")
     try:
-        return msgspec.convert(document, shape)
+        return msgspec.convert(_bounded(document), shape)
     except msgspec.ValidationError as error:
         raise shape_mistake(text, shape, str(error)) from None
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _bounded(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_bounded(inner) for inner in value]
+    if isinstance(value, int | Decimal) and not -_LARGEST_NUMBER <= value <= _LARGEST_NUMBER:
+        return type(value)(_LARGEST_NUMBER if value > 0 else -_LARGEST_NUMBER)
+    return value
 
 
 def _values(value: Any, keys: KeyPath) -> Iterator[tuple[KeyPath, object]]:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from msgspec import Meta, Struct
 
 from appliance.errors import Invalid, NotFound
+from appliance.host.settings import load_settings
 from appliance.host.toml_files import read_toml
 
 
@@ -104,8 +105,8 @@ def test_an_old_encoding_is_harmless_in_a_comment_and_refused_in_a_value(read):
         ("80", "80000", "line 9: door.port must be at most 65535."),
         ("1.5", "0.0", "line 10: door.seconds must be more than 0."),
         ("1.5", "inf", "line 10: this must be a finite number"),
-        ("80", "9" * 20, "line 9: this number is too large"),
-        ("1.5", "1e300", "line 10: this number is too large"),
+        ("80", "9" * 20, "line 9: door.port must be at most 65535."),
+        ("1.5", "-1e300", "line 10: door.seconds must be more than 0."),
         ("1.5", "1e99999999999999999999", "too large"),
         ('"fast"', '"fats"', "line 4: modes must be one of: fair, fast. Did you mean 'fast'?"),
     ],
@@ -123,6 +124,15 @@ def test_any_slip_gives_a_value_or_one_line(read, at, removed, typed):
     except Invalid as mistake:
         outcome = str(mistake)
     assert isinstance(outcome, Shop) or len(outcome.splitlines()) == 1
+
+
+def test_a_row_of_nines_means_no_limit_and_fits_the_store(read, home):
+    nines = "9" * 20
+    shop = read(GOOD.replace("1.5", "1e300").replace("replicas = 2", f"replicas = {nines}"))
+    assert shop.door == Door(80, 1e15, (Rule(1), Rule(10**15)))
+    home.settings.write_text(f"[gateway]\ndrain_seconds = {nines}\n[limits.shared]\ntpm = {nines}")
+    settings = load_settings(home)
+    assert (settings.gateway.drain_seconds, settings.limits.shared.tpm) == (2_000_000, 10**15)
 
 
 def test_a_file_that_cannot_be_read(tmp_path):
