@@ -78,6 +78,7 @@ def test_a_box_exports_as_it_serves_and_has_exported_all_once_stopped(tmp_path):
     with Box(tmp_path, "--simulate", 1) as box:
         tenant = box.tenant()
         first = tenant.chat(max_tokens=3).headers["x-request-id"]
+        wait_for((box.home.usage / "views.sql").exists, "the first export")
         wait_for(lambda: ask(box.home, "SELECT 1 FROM usage WHERE NOT internal"), "the export")
         tokens = {
             role: box.admin("POST", "/operators", {"name": role, "role": role})["token"]

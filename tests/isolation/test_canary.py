@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -85,12 +85,21 @@ def start_leaking(box, engine):
     assert canaries_sent(box, engine) - before <= 6 + 3
 
 
+def has_stopped(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        threads = Path(f"/proc/{pid}/task").iterdir()
+        return all("State:\tT" in (thread / "status").read_text() for thread in threads)
+    return False
+
+
 @contextmanager
 def controller_stopped(box):
     """Outside a transaction, or the store would stay locked."""
     pid = box.admin("GET", "/status")["controller"]["pid"]
     with Store(box.home.store, wait=30) as store, store.write():
         os.kill(pid, signal.SIGSTOP)
+        # Its other threads run on until one takes the signal, and could get the lock meanwhile.
+        wait_for(lambda: has_stopped(pid), "each of its threads to stop")
     try:
         yield
     finally:
@@ -129,7 +138,7 @@ def test_a_leak_is_found_while_every_slot_is_taken_and_requests_queue(box):
         wait_for(lambda: box.query(waiting)[0]["n"] >= 4, "a queue")
         start_leaking(box, bad)
     assert set(load.outcomes) == {"whole"}
-    wait_for(lambda: bad not in box.engines(), "it to drain")
+    wait_for(lambda: bad["id"] in [e["id"] for e in box.engines("stopped")], "it to be stopped")
 
 
 def test_an_engine_that_passes_no_canary_goes_stale_and_delays_no_other(box):

@@ -2,12 +2,14 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
 import pytest
 import vl_convert
 from nbclient import NotebookClient
+from traitlets.config import Config
 
 from appliance.demo import story
 from appliance.shipped import shipped_folder
@@ -38,7 +40,12 @@ def run(paths, home, monkeypatch):
         if cell.cell_type == "code"
     ]
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources)])
-    NotebookClient(notebook, timeout=280, startup_timeout=200, kernel_name="python3").execute()
+    with tempfile.TemporaryDirectory() as folder:
+        # Over TCP, five free ports are chosen seconds before the kernel binds them.
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
+        NotebookClient(
+            notebook, timeout=280, startup_timeout=200, kernel_name="python3", config=config
+        ).execute()
     outputs = [output for cell in notebook.cells for output in cell.outputs]
     bundles = [output.get("data") or {"text/plain": output.text} for output in outputs]
     charts = [bundle.pop(VEGA_LITE) for bundle in bundles if VEGA_LITE in bundle]
