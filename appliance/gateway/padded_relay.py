@@ -36,6 +36,7 @@ class PaddedRelay(Relay):
         settings: PaddingSettings,
     ) -> None:
         super().__init__(order, dialect, reply, on_first_token)
+        self._may_be_plain = False
         self._size, self._cadence = settings.frame_bytes, settings.cadence_ms / 1000
         self._waiting: list[AnyChoice] = []
         # Events that are worded and not yet sent, and the output up to each of these two.

@@ -43,6 +43,9 @@ class Relay:
         self._judged_tools = {tool["function"]["name"] for tool in tools} if tools else None
         folds = self._judged_tools or not request.stream
         self._folder = Folder(request.endpoint) if folds else None
+        self._may_be_plain = not (folds or request.n > 1 or request.logprobs_a_token)
+        # In the midst of a chat's text, where the next frames are likely to be more of it.
+        self._is_plain = False
         self._whole: Whole | None = None
         self._last_choices: list[chunks.AnyChoice] = []
         self._reader = chunks.ChunkReader(request.endpoint)
@@ -121,11 +124,26 @@ class Relay:
     def _pass_on(self, data: bytes) -> bool:
         """False when the request's task must take over."""
         try:
-            self._take(self._reader.feed(data))
+            if self._is_plain and (plain := self._reader.plain(data)):
+                self._take_plain(plain)
+            else:
+                self._take(self._reader.feed(data))
         except Exception as error:
             self._raised = error
             return False
         return self._in_flight is None and not self._reader.done
+
+    def _take_plain(self, batch: list[chunks.PlainChunk]) -> None:
+        """What `_take` would do with these, with fewer objects and calls."""
+        self.heard_at, usage = time.monotonic(), batch[-1].usage
+        self.meter.note_plain(usage)
+        if len(batch) == 1:
+            frames = self._dialect.text_frames(batch[0].choices[0].delta.content)
+        else:
+            texts = [chunk.choices[0].delta.content for chunk in batch]
+            texts = ["".join(texts)] if self.joins_frames else texts
+            frames = b"".join(map(self._dialect.text_frames, texts))
+        self._send(frames, usage.completion_tokens)
 
     def _take(self, batch: list[chunks.AnyChunk]) -> None:
         meter, folder, stream = self.meter, self._folder, self._request.stream
@@ -155,6 +173,8 @@ class Relay:
             self.first_token_at = self.heard_at
             self.on_first_token()
             self.on_first_token = None
+        if self._may_be_plain:
+            self._is_plain = output > 0 and not meter.finished and _ends_in_text(choices)
         # Frames that hold no output are not worth giving up a real status for.
         if choices and (error is None or output):
             self._deliver(choices, output)
@@ -162,7 +182,10 @@ class Relay:
             raise self._error(error.code, error)
 
     def _deliver(self, choices: list[chunks.AnyChoice], output: int) -> None:
-        if frames := self._dialect.frames(choices):
+        self._send(self._dialect.frames(choices), output)
+
+    def _send(self, frames: bytes, output: int) -> None:
+        if frames:
             self.keep_alive_due, self.said_at = False, self.heard_at
             if not is_sent(sending := self._reply.stream(frames)):
                 self.sending, self._in_flight = True, partial(self._land, sending, output)
@@ -198,6 +221,10 @@ class EmbeddingRelay(Relay):
         self.first_token_at = self.heard_at = time.monotonic()
         self.meter.note(chunks.Chunk(usage=chunks.Usage(embedded.usage.prompt_tokens, 0)))
         self._whole = embedded.data
+
+
+def _ends_in_text(choices: list[chunks.AnyChoice]) -> bool:
+    return any(type(last) is chunks.ChatChoice and last.delta.content for last in choices[-1:])
 
 
 def _refusal(request: Request, param: str | None) -> Exception:

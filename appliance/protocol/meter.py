@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from appliance.protocol.chunks import AnyChunk, BrokenStream, Usage
+from appliance.protocol.chunks import AnyChunk, BrokenStream, PlainUsage, Usage
 
 _ENDINGS = frozenset({"stop", "length", "tool_calls", "content_filter", "function_call"})
 _LARGEST = 2**62
@@ -82,11 +82,18 @@ class Meter:
                 self._unfinished.discard(index)
                 self.finish_reason = choice.finish_reason
 
+    def note_plain(self, usage: PlainUsage) -> None:
+        """Of an answer that has one choice, and has begun."""
+        self._prompts[0] = usage.prompt_tokens
+        self.output = self._outputs[0] = usage.completion_tokens
+
     def counts(self, output: int | None = None) -> Counts:
         """`output` replaces the output counted so far."""
         prompt, cached = None, self._cached
         if self._final is not None:
             prompt, cached = self._final.prompt_tokens, cached or 0
+        elif len(self._prompts) == 1:
+            prompt = self._prompts[0]
         elif None not in self._prompts:
             prompt = sum(count or 0 for count in self._prompts)
         if len(self._prompts) > 1:
@@ -101,4 +108,4 @@ class Meter:
 
 def _bounded(count: int) -> int:
     """An absurd count stays absurd, and still fits the message that reports it to the desk."""
-    return max(-_LARGEST, min(count, _LARGEST))
+    return count if 0 <= count < _LARGEST else max(-_LARGEST, min(count, _LARGEST))

@@ -12,7 +12,6 @@ import os
 import signal
 import sys
 import time
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from appliance.gateway.collector import calm_collector
 from appliance.gateway.desk.desk import Desk, Joined, Left
 from appliance.gateway.desk.moment import Moment
 from appliance.gateway.desk.reports import Identity
+from appliance.gateway.desk.rush import Rush
 from appliance.gateway.link import Link
 from appliance.gateway.messages import ToDesk
 from appliance.host.home import Home
@@ -45,8 +45,6 @@ _LOCK_WAIT_SECONDS = 1.0
 _LAST_COMMIT_SECONDS = 10.0
 # For requests that old workers had just begun, before the next desk admits.
 _HANDOVER_SECONDS = 0.25
-# Messages wait this long for others, once the last `_THICK` have come closer together than that.
-_GATHER_SECONDS, _THICK = 0.002, 16
 _WATCHDOG_SECONDS = 5.0
 _decode = msgspec.msgpack.Decoder(list[ToDesk]).decode
 
@@ -61,7 +59,7 @@ class _Server:
         self._standing_by, self._called = True, False
         self._loop = asyncio.get_running_loop()
         self._links: dict[int, Link[ToDesk]] = {}
-        self._posted_at: deque[float] = deque(maxlen=_THICK)
+        self._rush = Rush()
         self._numbers = itertools.count(1)
         self._inbox: list[tuple[int, ToDesk | Joined | Left]] = []
 
@@ -141,17 +139,12 @@ class _Server:
 
     def _post(self, worker: int, batch: Sequence[ToDesk | Joined | Left]) -> None:
         if worker in self._links:
-            if not self._inbox:
-                self._loop.call_later(_GATHER_SECONDS if self._is_busy() else 0, self._step)
+            now, waiting = time.monotonic(), len(self._inbox)
+            if not waiting:
+                self._loop.call_later(self._rush.seconds_to_wait(now), self._step)
             self._inbox += [(worker, message) for message in batch]
-            self._posted_at += [time.monotonic()] * len(batch)
-
-    def _is_busy(self) -> bool:
-        """A commit costs as much as three requests, so when they come thick they share one."""
-        return (
-            len(self._posted_at) == _THICK
-            and time.monotonic() - self._posted_at[0] < _THICK * _GATHER_SECONDS
-        )
+            open_requests = self._desk.open_requests
+            self._rush.note(now, len(batch), waiting=waiting, open_requests=open_requests)
 
     def _step(self) -> None:
         inbox, self._inbox = self._inbox, []
