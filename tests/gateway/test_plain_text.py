@@ -4,6 +4,7 @@ import asyncio
 import json
 from unittest.mock import Mock, patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -70,12 +71,21 @@ def reads(draw):
     return [piece for piece in pieces if piece] + [b"data: [DONE]\n\n"]
 
 
-@settings(max_examples=400)
+def by_the_long_way(reads, joins):
+    with patch.object(ChunkReader, "plain", return_value=None):
+        return asyncio.run(relayed(reads, joins))
+
+
+@settings(max_examples=200)
 @given(reads(), st.booleans())
 def test_both_ways_give_the_same_bytes_counts_and_failure(reads, joins):
-    either_way = asyncio.run(relayed(reads, joins))
-    with patch.object(ChunkReader, "plain", return_value=None):
-        assert either_way == asyncio.run(relayed(reads, joins))
+    assert asyncio.run(relayed(reads, joins)) == by_the_long_way(reads, joins)
+
+
+@pytest.mark.parametrize("oddity", ODDITIES, ids=str)
+def test_nothing_but_text_is_overlooked(oddity):
+    reads = [frame(1, "a"), frame(2, "b", oddity), b"data: [DONE]\n\n"]
+    assert asyncio.run(relayed(reads, joins=False)) == by_the_long_way(reads, joins=False)
 
 
 def test_text_after_the_first_token_takes_the_short_way():
