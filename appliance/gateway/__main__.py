@@ -22,7 +22,7 @@ from appliance.gateway.server import Server
 from appliance.gateway.worker import Worker
 from appliance.host.certificates import CertificateFiles
 from appliance.host.home import Home
-from appliance.host.lingering import lingering
+from appliance.host.lingering import App, lingering
 from appliance.host.locks import Lock
 from appliance.host.private_files import write_private
 from appliance.host.processes import allow_most_open_files, forbid_core_dumps, notify_systemd
@@ -88,11 +88,11 @@ def main(root: str, chosen_port: str | None = None) -> int:
         starting.close()
         desk.send_signal(signal.SIGUSR2)
 
-    def load_app() -> Doorway:
+    def load_app() -> App:
         worker = Worker(home, settings, master_secret, desk_socket)
         proxies = TrustedProxies(network.trusted_proxies)
-        app = lingering(with_shortcut(create_app(worker), worker))
-        return Doorway(app, home, proxies, server.cues, worker.retiring)
+        app = with_shortcut(create_app(worker), worker)
+        return lingering(Doorway(app, home, proxies, server.cues, worker.retiring))
 
     # Leaving this block closes the desk's input, and waits for it to settle what is left.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as desk:

@@ -11,7 +11,7 @@ import ipaddress
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -20,9 +20,9 @@ from appliance.gateway.handover import url_file
 from appliance.gateway.listener import stop_accepting
 from appliance.gateway.reply import Receive, Send
 from appliance.host.home import Home
+from appliance.host.lingering import App
 
 Scope = dict[str, Any]
-App = Callable[[Any, Any, Any], Awaitable[None]]
 
 # Closing a connection races with its next request, so not while its client is active.
 _QUIET_SECONDS = 3.0

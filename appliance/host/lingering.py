@@ -53,6 +53,11 @@ def _stated_length(scope: Any) -> int | None:
     return length
 
 
+def _waits_to_be_asked(scope: Any) -> bool:
+    """Such a client sends no body after a refusal, so what comes next would be a request."""
+    return any(name == b"expect" for name, _ in scope["headers"])
+
+
 def lingering(app: App) -> App:
     async def answer(scope: Any, receive: Receive, send: Any) -> None:
         # HTTP/2 can refuse the rest of a body without ending the connection.
@@ -61,7 +66,7 @@ def lingering(app: App) -> App:
             return
         body = _Body(receive, _stated_length(scope))
         await app(scope, body.receive, send)
-        if not body.ended:
+        if not body.ended and (body.size or not _waits_to_be_asked(scope)):
             await body.discard()
 
     return answer

@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import json
 import socket
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -51,12 +52,19 @@ def test_the_admin_apis_answer_arrives_whole(box):
         assert answer(connection, "POST", "/nowhere", BODY, {})[0] == 404
 
 
-def discard(receive):
+def discard(receive, *headers):
     async def app(*_):
         pass
 
-    scope = {"type": "http", "http_version": "1.1", "headers": [(b"transfer-encoding", b"chunked")]}
+    chunked = (b"transfer-encoding", b"chunked")
+    scope = {"type": "http", "http_version": "1.1", "headers": [chunked, *headers]}
     asyncio.run(asyncio.wait_for(lingering.lingering(app)(scope, receive, None), 60))
+
+
+def test_a_body_that_was_never_asked_for_is_not_waited_for():
+    receive = AsyncMock(return_value={})
+    discard(receive, (b"expect", b"100-continue"))
+    receive.assert_not_called()
 
 
 def test_an_endless_body_is_given_up(monkeypatch):
