@@ -174,7 +174,7 @@ class Probe:
 
 async def _frames(response: httpx.Response) -> AsyncIterator[Frame]:
     ended = False
-    async for line in response.aiter_lines():
+    async for line in _lines(response):
         if line == "data: [DONE]":
             ended = True
         elif line.startswith("data: "):
@@ -184,6 +184,15 @@ async def _frames(response: httpx.Response) -> AsyncIterator[Frame]:
             yield frame
     if not ended:
         raise NoAnswer("it cut a stream short")
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[str]:
+    """httpx's own also break at U+0085, U+2028 and U+2029, which a token may hold unescaped."""
+    unfinished = ""
+    async for text in response.aiter_text():
+        *lines, unfinished = (unfinished + text).split("\n")
+        for line in lines:
+            yield line
 
 
 def _accepted(response: httpx.Response) -> httpx.Response:
