@@ -29,6 +29,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from appliance.benchmark.figures import Figure, quantile, report
 from bench.live_box import fixed_box
 from bench.relay_nginx import find_nginx, nginx, nginx_version
+from tests.support.lines import lines_of
 from tests.support.waiting import free_port, wait_for
 
 SITE = Path(__file__).parents[1] / "systemd" / "nginx.conf"
@@ -85,7 +86,7 @@ def listen(client: httpx.Client, port: int, body: dict[str, Any]) -> Heard:
             if not response.is_success:
                 heard.ending = f"HTTP {response.status_code}"
             elif body["stream"]:
-                for line in response.iter_lines():
+                for line in lines_of(response):
                     note_line(heard, line)
             else:
                 heard.text = json.loads(response.read())["choices"][0]["message"]["content"]

@@ -18,6 +18,7 @@ from appliance.host.home import Home
 from appliance.observe.desks import is_applied
 from appliance.simulator import faults
 from appliance.store.database import Store
+from tests.support.lines import lines_of
 from tests.support.waiting import free_port, wait_for
 
 TOKENBOOTH = [sys.executable, "-m", "appliance"]
@@ -77,7 +78,7 @@ class Tenant:
 
 def events(response):
     """The data of each event of a stream, parsed. The terminal one is the string `[DONE]`."""
-    for line in response.iter_lines():
+    for line in lines_of(response):
         if line.startswith("data: "):
             yield line[6:] if line == "data: [DONE]" else json.loads(line[6:])
 

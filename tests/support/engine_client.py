@@ -13,6 +13,7 @@ import msgspec
 
 from appliance.simulator.command import simulator_command
 from appliance.simulator.models import prepare_model
+from tests.support.lines import lines_of
 from tests.support.waiting import wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -37,7 +38,7 @@ class Stream:
 
     def __init__(self, response):
         self.response = response
-        self._lines = response.iter_lines()
+        self._lines = lines_of(response)
 
     def __enter__(self):
         return self
