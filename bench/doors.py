@@ -3,14 +3,17 @@
     python -m bench.doors --draws 50
 
 It fails on a 500, a dropped connection, a call that takes two minutes, an answer that is not as
-its OpenAPI document says, or an error in the box's logs.
+its OpenAPI document says, or an error in the box's logs. Routes that need a thing to act on are
+first tried on a box of their own, and it fails if one of those is never accepted there.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
 
+from bench.door_preparations import PREPARATIONS, PreparedTrial, Preparer
 from tests.support.door_box import Furniture, furnished_box
 from tests.support.door_commands import CommandTrial
 from tests.support.door_trial import Trial
@@ -26,31 +29,69 @@ def _try_commands(furniture: Furniture, most_odd: int | None, only: str) -> bool
     return bool(trial.faults)
 
 
+def _report(door: str, trial: Trial, accepted_elsewhere: set[str]) -> bool:
+    print(f"{door}: {trial.statuses.total():,} calls to {len(trial.routes)} routes")
+    print("  by status:", dict(sorted(trial.statuses.items())))
+    for route in sorted(trial.routes - trial.accepted - accepted_elsewhere):
+        print(f"  never accepted: {route} {trial.first_refusals.get(route)}")
+    for fault, example in trial.faults.items():
+        print(f"  FAULT {fault[0]}: {fault[1]}\n    {example}", flush=True)
+    return bool(trial.faults)
+
+
+def _check_box(furniture: Furniture) -> bool:
+    for line in (complaints := furniture.complaints()):
+        print("LOGGED", line)
+    furniture.box.assert_books_balance()
+    return bool(complaints)
+
+
+def _try_prepared(routes: list[str], given: argparse.Namespace) -> tuple[bool, set[str]]:
+    """Also gives the accepted routes. Other routes' input would undo what is set up for these."""
+    failed, accepted = False, set()
+    only = f"^({'|'.join(map(re.escape, routes))})$"
+    with tempfile.TemporaryDirectory() as folder, furnished_box(Path(folder)) as furniture:
+        preparer = Preparer(furniture, Path(folder))
+        for door in ("gateway", "admin"):
+            trial = PreparedTrial(preparer, door)
+            trial.run(draws=given.draws, most_odd=given.odd, seed=given.seed, only=only)
+            failed |= _report(f"{door}, prepared", trial, set())
+            for route, calls in trial.by_route.items():
+                print(f"  {route}: {sum(calls)} of {len(calls)} accepted", flush=True)
+            accepted |= trial.accepted & trial.routes
+        failed |= _check_box(furniture)
+    return failed or accepted != set(routes), accepted
+
+
+def _try_all(given: argparse.Namespace, accepted_elsewhere: set[str]) -> bool:
+    failed = False
+    with tempfile.TemporaryDirectory() as folder, furnished_box(Path(folder)) as furniture:
+        for door in ("gateway", "admin"):
+            trial = Trial(furniture, door)
+            trial.run(draws=given.draws, most_odd=given.odd, seed=given.seed, only=given.only)
+            failed |= _report(door, trial, accepted_elsewhere)
+            if door == "gateway":
+                failed |= _try_commands(furniture, given.odd, given.only)
+        return _check_box(furniture) or failed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--draws", type=int, default=50, help="valid and invalid, for each route")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--odd", type=int, help="odd values for each field (all, if not given)")
     parser.add_argument("--only", default="", help="a pattern for routes, like 'POST /tenants'")
+    parser.add_argument(
+        "--prepared", action="store_true", help="only the routes that need a thing to act on"
+    )
     given = parser.parse_args()
-    failed = False
-    with tempfile.TemporaryDirectory() as folder, furnished_box(Path(folder)) as furniture:
-        for door in ("gateway", "admin"):
-            trial = Trial(furniture, door)
-            trial.run(draws=given.draws, most_odd=given.odd, seed=given.seed, only=given.only)
-            print(f"{door}: {trial.statuses.total():,} calls to {len(trial.routes)} routes")
-            print("  by status:", dict(sorted(trial.statuses.items())))
-            for route in sorted(trial.routes - trial.accepted):
-                print(f"  never accepted: {route} {trial.first_refusals.get(route)}")
-            for fault, example in trial.faults.items():
-                print(f"  FAULT {fault[0]}: {fault[1]}\n    {example}", flush=True)
-            failed |= bool(trial.faults)
-            if door == "gateway":
-                failed |= _try_commands(furniture, given.odd, given.only)
-        for line in (complaints := furniture.complaints()):
-            print("LOGGED", line)
-        furniture.box.assert_books_balance()
-    sys.exit(failed or bool(complaints))
+    routes = [route for route in PREPARATIONS if re.search(given.only, route)]
+    if given.prepared and not routes:
+        parser.error(f"--only matches none of these: {', '.join(PREPARATIONS)}")
+    failed, accepted = _try_prepared(routes, given) if routes else (False, set())
+    if not given.prepared:
+        failed |= _try_all(given, accepted)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -45,12 +45,14 @@ class Trial:
                 self._read_everything()
         return self
 
-    def _try(self, operation, draws, most_odd, seed):
-        route, chance = operation.label, random.Random(seed)
-        known = self._known(route)
+    def _calls(self, operation, known, draws, most_odd, seed):
+        chance = random.Random(seed)
         generated = [_with_known(call, known, chance) for call in drawn(operation, draws, seed)]
-        needs_preparing = self._is_admin
-        for call in [*Oddities(self._document, route, known, most_odd), *generated]:
+        return [*Oddities(self._document, operation.label, known, most_odd), *generated]
+
+    def _try(self, operation, draws, most_odd, seed):
+        route, needs_preparing = operation.label, self._is_admin
+        for call in self._calls(operation, self._known(route), draws, most_odd, seed):
             for method, path, body in self._furniture.preparations(route) * needs_preparing:
                 self._http.request(method, path, json=body)
             changed = self.send(call) and not route.startswith("GET")
