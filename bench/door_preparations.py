@@ -11,8 +11,8 @@ import msgspec
 
 from appliance.registry.adapters.files import keep_copy
 from appliance.registry.simulated_versions import simulated_version
-from tests.adapters.test_adapters import write_adapter
 from tests.support import batching
+from tests.support.adapter_files import write_adapter
 from tests.support.door_box import MODEL, Furniture, Known
 from tests.support.door_inputs import Call
 from tests.support.door_trial import Trial

@@ -1,10 +1,7 @@
 """A tenant's LoRA adapter, from its files to its answers."""
 
-import json
 import os
-import random
 import signal
-import struct
 
 import pytest
 
@@ -17,37 +14,12 @@ from appliance.registry.adapters.fitting import checked_rank
 from appliance.registry.manifest_files import CPU_DEFAULT, choose_manifest
 from appliance.registry.version_rows import Version
 from tests.support.accounts import new_tenant
+from tests.support.adapter_files import MODULE, write_adapter, write_tensors
 from tests.support.box import Box, events
 from tests.support.rollout_rig import MODEL, Rig
 from tests.support.waiting import wait_for
 
-# SmolLM2-135M's own shape.
-MODULE, WIDTH = "model.layers.0.self_attn.q_proj", 576
 PROMPT = "Tell me about the green river. " * 20
-
-
-def write_tensors(path, shapes, seed=0):
-    header, data, pick = {}, b"", random.Random(seed)
-    for name, (rows, columns) in shapes.items():
-        values = struct.pack(
-            f"<{rows * columns}f", *(pick.gauss(0, 1) for _ in range(rows * columns))
-        )
-        offsets = [len(data), len(data) + len(values)]
-        header[name] = {"dtype": "F32", "shape": [rows, columns], "data_offsets": offsets}
-        data += values
-    encoded = json.dumps(header).encode()
-    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
-
-
-def write_adapter(folder, base, rank=8, module=MODULE, width=WIDTH, **config):
-    folder.mkdir()
-    name = f"base_model.model.{module}"
-    shapes = {f"{name}.lora_A.weight": (rank, width), f"{name}.lora_B.weight": (width, rank)}
-    write_tensors(folder / files.WEIGHTS, shapes)
-    usual = {"peft_type": "LORA", "r": rank, "lora_alpha": 16, "target_modules": ["q_proj"]}
-    config = {**usual, "base_model_name_or_path": base, **config}
-    (folder / files.CONFIG).write_text(json.dumps(config))
-    return folder
 
 
 @pytest.fixture
