@@ -1,12 +1,9 @@
 """Turns a prompt into the token ids that the engine will make of it."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-import msgspec
 from jinja2 import TemplateError
-from tokenizers import CompiledTokenizer, Tokenizer
 
 from appliance.errors import Invalid
 from appliance.registry.chat_template import ChatTemplate
@@ -15,12 +12,9 @@ from appliance.registry.model_folder import chat_templates, special_tokens
 from appliance.registry.pooling import lowers_text
 from appliance.registry.recounting import Histories, find_seam
 from appliance.registry.template_bounds import OutOfBounds
+from appliance.registry.tokenizer import load_tokenizer
 
 _SAMPLE = [{"role": "user", "content": "Hi"}]
-
-
-class _Added(msgspec.Struct):
-    added_tokens: list[Json] = []
 
 
 class TemplateRefused(Invalid):
@@ -31,20 +25,19 @@ class PromptCounter:
     """Threads can share it."""
 
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = _load_tokenizer(folder)
-        # Not a method: in a cycle, a counter that a rollout has dropped would stay in memory.
-        self._encode = partial(_encode_rendered, self._tokenizer)
+        self._tokenizer = load_tokenizer(folder)
+        self._encode = self._tokenizer.encode_rendered
         self._special_tokens = special_tokens(folder)
         self._lowers = lowers_text(folder)
         templates = _load_templates(folder)
         self._template = templates.get("default")
         self._tool_template = templates.get("tool_use", self._template)
-        self.vocabulary_size: int = self._tokenizer.get_vocab_size()
-        self._histories = self._find_histories(folder)
+        self.vocabulary_size = self._tokenizer.vocabulary_size
+        self._histories = self._find_histories()
 
     def text(self, prompt: str) -> Sequence[int]:
         """As `/v1/completions` and `/v1/embeddings` read it."""
-        return self._tokenizer.encode(prompt.lower() if self._lowers else prompt).ids
+        return self._tokenizer.encode(prompt.lower() if self._lowers else prompt)
 
     def chat(
         self,
@@ -86,15 +79,14 @@ class PromptCounter:
             except Exception:
                 continue
 
-    def _find_histories(self, folder: Path) -> Histories | None:
+    def _find_histories(self) -> Histories | None:
         if self._template is None:
             return None
         try:
             sample = self._template.render(_SAMPLE, None, self._special_tokens)
         except Exception:
             return None
-        added = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_Added)
-        seam = find_seam(added.added_tokens, sample, self._encode)
+        seam = find_seam(self._tokenizer.added_tokens, sample, self._encode)
         return Histories(seam, self._encode) if seam else None
 
     def _variables(self, chosen: Json, reasoning_effort: str | None) -> Json:
@@ -103,22 +95,6 @@ class PromptCounter:
             chosen = {"enable_thinking": thinks, **chosen, "reasoning_effort": reasoning_effort}
         # vLLM takes both of these values to mean "not set".
         return self._special_tokens | {k: v for k, v in chosen.items() if v not in (None, "auto")}
-
-
-def _encode_rendered(tokenizer: CompiledTokenizer, prompt: str) -> Sequence[int]:
-    return tokenizer.encode(prompt, add_special_tokens=False).ids
-
-
-def _load_tokenizer(folder: Path) -> CompiledTokenizer:
-    path = folder / "tokenizer.json"
-    try:
-        tokenizer = Tokenizer.from_file(path)
-        # Some files carry the settings of a training run, which would falsify counts.
-        tokenizer.truncation = None
-        tokenizer.padding = None
-        return tokenizer.compile()
-    except (OSError, ValueError) as error:
-        raise Invalid(f"Cannot load {path} ({error}). Prompts are counted with it.") from error
 
 
 def _load_templates(folder: Path) -> dict[str, ChatTemplate]:

@@ -1,4 +1,5 @@
 import gc
+import json
 import weakref
 
 import pytest
@@ -52,14 +53,33 @@ def test_a_tokenizer_that_a_cut_could_change_is_never_cut():
     assert find_seam([token], SEAM, lambda text: f" {text}".encode()) is None
 
 
+def counter_with_a_token(folder, token):
+    prepare_model("sim-chat", folder)
+    path = folder / "tokenizer.json"
+    document = json.loads(path.read_bytes())
+    last = document["added_tokens"][-1]
+    number = max(last["id"], *document["model"]["vocab"].values()) + 1
+    document["added_tokens"].append({**last, "id": number, "content": token})
+    path.write_text(json.dumps(document))
+    return PromptCounter(folder)
+
+
 def test_a_counter_that_is_dropped_is_freed_without_the_cycle_collector(tmp_path):
     """A worker drops one with each rollout, and seldom collects."""
-    prepare_model("sim-chat", tmp_path)
     gc.disable()
     try:
-        counter = PromptCounter(tmp_path)
-        assert counter._histories is not None
-        histories, counter = weakref.ref(counter._histories), weakref.ref(counter)
-        assert (counter(), histories()) == (None, None)
+        counter = counter_with_a_token(tmp_path, "<|dropped|>")
+        parts = [weakref.ref(part) for part in (counter, counter._histories, counter._tokenizer)]
+        del counter
+        assert [part() for part in parts] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_versions_share_a_tokenizer_only_if_its_file_is_the_same(tmp_path):
+    first, same, other = (
+        counter_with_a_token(tmp_path / name, token)
+        for name, token in [("first", "<|zq|>"), ("same", "<|zq|>"), ("other", "<|qz|>")]
+    )
+    assert first._tokenizer is same._tokenizer
+    assert len(same.text("<|zq|>")) == 1 < len(other.text("<|zq|>"))
