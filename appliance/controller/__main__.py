@@ -15,6 +15,7 @@ from appliance.controller.serving import AdminServers
 from appliance.errors import Conflict, TokenboothError
 from appliance.host.home import Home
 from appliance.host.locks import Lock
+from appliance.host.memory import use_one_heap
 from appliance.host.processes import forbid_core_dumps, notify_systemd
 from appliance.host.running import starting_settings
 from appliance.host.settings import Settings
@@ -29,6 +30,7 @@ _WATCHDOG_SECONDS = 5.0
 
 def main(home: Home) -> int:
     forbid_core_dumps()
+    use_one_heap()
     settings = starting_settings(home)
     set_level(settings.logs.level)
     Store(home.store).close()

@@ -24,6 +24,7 @@ from appliance.host.certificates import CertificateFiles
 from appliance.host.home import Home
 from appliance.host.lingering import App, lingering
 from appliance.host.locks import Lock
+from appliance.host.memory import use_one_heap
 from appliance.host.private_files import write_private
 from appliance.host.processes import allow_most_open_files, forbid_core_dumps, notify_systemd
 from appliance.host.running import REPLACED, starting_settings, worker_count
@@ -114,6 +115,7 @@ def main(root: str, chosen_port: str | None = None) -> int:
 if __name__ == "__main__":
     log_to_stderr("gateway")
     forbid_core_dumps()
+    use_one_heap()
     allow_most_open_files()
     try:
         sys.exit(main(*sys.argv[1:]))

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,9 @@ class CapturedReply(Reply):
     """Keeps the answer, as a client would have got it. `leave` is the client going away."""
 
     def __init__(self, body: bytes, sent_headers: Mapping[bytes, bytes] | None = None) -> None:
-        super().__init__(sent_headers or {}, self._receive, self._capture)
+        # Bound methods would make a cycle, which keeps each answer until the collector runs.
+        me, kind = weakref.proxy(self), type(self)
+        super().__init__(sent_headers or {}, partial(kind._receive, me), partial(kind._capture, me))
         self._unread: bytes | None = body
         self._left = asyncio.Event()
         self.status = 0

@@ -71,6 +71,8 @@ class PaddedRelay(Relay):
     async def _finish_pacing(self) -> None:
         if self._pacer is not None:
             await asyncio.wait([self._pacer])
+            # Its traceback refers back to us, and the collector seldom runs.
+            self._pacer = None
 
     def _deliver(self, choices: list[AnyChoice], output: int) -> None:
         self._waiting += choices

@@ -3,9 +3,17 @@
 import asyncio
 import ctypes
 
+_M_ARENA_MAX = -8
+
+
+def use_one_heap() -> None:
+    """Before any thread starts. glibc would give each its own, whose end it does not trim."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_ARENA_MAX, 1)
+
 
 async def keep_giving_back(every_seconds: float = 20.0) -> None:
-    """glibc keeps what each thread has freed: a past rollout's tokenizer, or a pruning's rows."""
+    """glibc keeps what has been freed: a past rollout's tokenizer, or a pruning's rows."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while True:
         await asyncio.sleep(every_seconds)
