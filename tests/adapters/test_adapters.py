@@ -39,6 +39,9 @@ def base(tmp_path, home):
         ({"module": "model.layers.9.self_attn.q_proj"}, "does not have"),
         ({"base": "Qwen/Qwen3-8B"}, "--any-base-name"),
         ({"use_dora": True}, "use_dora"),
+        ({"alora_invocation_tokens": [7]}, "alora_invocation_tokens"),
+        ({"bias": "all"}, "sets bias"),
+        ({"init_lora_weights": "pissa_niter_4"}, "Save it as plain LoRA"),
         ({"peft_type": "IA3"}, "not describe a LoRA"),
     ],
 )
@@ -46,6 +49,15 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path, base, change, complai
     folder = write_adapter(tmp_path / "lora", **{"base": CPU_DEFAULT, "width": 16, **change})
     with pytest.raises(Invalid, match=complaint):
         checked_rank(folder, base, any_base_name=False)
+
+
+def test_harmless_options_fit_and_a_config_without_its_alpha_does_not(tmp_path, base):
+    usual = {"bias": "none", "init_lora_weights": "Gaussian", "alora_invocation_tokens": None}
+    folder = write_adapter(tmp_path / "lora", CPU_DEFAULT, width=16, **usual)
+    assert checked_rank(folder, base, any_base_name=False) == 8
+    (folder / files.CONFIG).write_text('{"r": 8, "target_modules": ["q_proj"]}')
+    with pytest.raises(Invalid, match="has no lora_alpha"):
+        checked_rank(folder, base, any_base_name=True)
 
 
 def test_the_rank_is_read_from_the_tensors_and_a_cut_file_is_refused(tmp_path, base):

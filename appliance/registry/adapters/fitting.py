@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +17,12 @@ _LARGEST_HEADER = 100 * 2**20
 _HALF = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _FLOATS = frozenset({"F32", "F16", "BF16", "F8_E4M3", "F8_E5M2"})
 # PEFT's options that vLLM does not serve.
-_UNSUPPORTED = ("modules_to_save", "use_dora", "lora_bias", "layer_replication", "use_qalora")
+_UNSUPPORTED = (
+    *("modules_to_save", "layer_replication", "lora_bias", "alora_invocation_tokens"),
+    *("use_dora", "use_qalora", "use_bdlora"),
+)
+# The other ways to start training, such as PiSSA, change the base model's weights too.
+_HARMLESS_STARTS = frozenset({"gaussian", "eva", "orthogonal", "mica", "lora_ga"})
 
 
 class _Tensor(Struct):
@@ -31,14 +37,28 @@ def checked_rank(folder: Path, base: Version, *, any_base_name: bool) -> int:
     stated = config.get("r")
     if config.get("peft_type", "LORA") != "LORA" or not isinstance(stated, int) or stated < 1:
         raise Invalid(f"{CONFIG} does not describe a LoRA adapter with a rank `r`.")
-    for option in filter(config.get, _UNSUPPORTED):
-        raise Invalid(f"{CONFIG} sets {option}, which vLLM cannot serve. Train it without.")
+    _check_options(config)
     if not any_base_name:
         _check_base_name(str(config.get("base_model_name_or_path") or ""), base)
     modules = _modules(_tensors(folder / WEIGHTS))
     if base.manifest.engine == "vllm":
         _check_shapes(modules, base)
     return max(stated, *(rank for rank, _, _ in modules.values()))
+
+
+def _check_options(config: dict[str, Any]) -> None:
+    for option in filter(config.get, _UNSUPPORTED):
+        raise Invalid(f"{CONFIG} sets {option}, which vLLM cannot serve. Train it without.")
+    if config.get("bias", "none") != "none":
+        raise Invalid(f'{CONFIG} sets bias, which vLLM cannot serve. Train it with bias="none".')
+    for missing in sorted({"lora_alpha", "target_modules"} - config.keys()):
+        raise Invalid(f"{CONFIG} has no {missing}. Give a folder that PEFT saved.")
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower() not in _HARMLESS_STARTS:
+        raise Invalid(
+            f"{CONFIG} sets init_lora_weights to {start[:40]!r}, which changes the base model. "
+            "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
+        )
 
 
 def _check_base_name(trained_on: str, base: Version) -> None:
