@@ -22,7 +22,7 @@ _RUNNING_A_TENANT = 4
 _MOST_ENDING = 4
 # Every tenant's first batch comes before any tenant's second.
 _DUE = f"""
-    SELECT id, ending FROM (
+    SELECT id, ending, turn FROM (
         SELECT id, seq, stop_code IS NOT NULL OR expires_at <= ? AS ending,
             row_number() OVER (PARTITION BY tenant_id ORDER BY seq) AS turn
         FROM batches WHERE ended_at IS NULL
@@ -48,7 +48,7 @@ class Runner:
             await asyncio.gather(*self._runs.values(), return_exceptions=True)
             raise
 
-    def _look(self) -> list[tuple[str, bool]]:
+    def _look(self) -> list[tuple[str, bool, int]]:
         try:
             with Store(self._worker.home.store) as store:
                 if time.monotonic() - self._tidied_at >= _TIDY_SECONDS:
@@ -61,12 +61,16 @@ class Runner:
             time.sleep(_ROUND_SECONDS)
             return []
 
-    def _start(self, due: list[tuple[str, bool]]) -> None:
+    def _start(self, due: list[tuple[str, bool, int]]) -> None:
         self._runs = {batch_id: run for batch_id, run in self._runs.items() if not run.done()}
-        for batch_id, ending in due:
-            places = self._rules.max_running + _MOST_ENDING * ending
-            if batch_id not in self._runs and len(self._runs) < places:
+        for batch_id, ending, turn in due:
+            if batch_id not in self._runs and len(self._runs) < self._places(ending, turn):
                 self._runs[batch_id] = asyncio.create_task(self._run_one(batch_id))
+
+    def _places(self, ending: bool, turn: int) -> int:
+        """A batch keeps its place for hours, so half are left for tenants that have none."""
+        most = self._rules.max_running
+        return most + _MOST_ENDING if ending else most if turn == 1 else math.ceil(most / 2)
 
     async def _run_one(self, batch_id: str) -> None:
         try:
