@@ -11,7 +11,7 @@ from appliance.observe import events
 from appliance.observe.webhooks import WebhookTerms, set_webhook
 from appliance.tenants.audit import Act
 from tests.support.fleet_rig import serve_sim_chat
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_for
 
 SECRETS = {
     "a URL's password": "pass-7f3a91",
@@ -90,7 +90,13 @@ def test_a_serving_box_passes_and_its_bundle_holds_no_content(box, tmp_path):
     tenant, path = box.tenant(), tmp_path / "bundle.tar.gz"
     answer = tenant.chat("The heron's ledger.", max_tokens=20, user="heron-user").json()
     assert tenant.chat(heron_field=1).status_code == 400
-    report = json.loads(box.run("doctor", "--json", "--output", path).stdout)
+
+    def examined():
+        path.unlink(missing_ok=True)
+        printed = box.run("doctor", "--json", "--output", path).stdout
+        return None if "just starting" in printed else json.loads(printed)
+
+    report = wait_for(examined, "a moment at which no engine starts")
     results = {(each["check"], each["result"]) for each in report["checks"]}
     assert results >= {("gpu processes", "ok"), ("ports", "ok"), ("store", "ok"), ("box", "ok")}
     markers = {
