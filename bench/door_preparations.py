@@ -1,14 +1,15 @@
-"""Gives a route the thing that it acts on, and a new one whenever a call has used it up."""
+"""Gives a route or a command the thing that it acts on, and a new one once that is used up."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from appliance.errors import TokenboothError
 from appliance.registry.adapters.files import keep_copy
 from appliance.registry.simulated_versions import simulated_version
 from tests.support import batching
@@ -71,6 +72,36 @@ class Preparer:
         self._box.admin("POST", "/pools", {"model": MODEL, "tenant": tenant, "min_replicas": 0})
         yield {"name": f"{MODEL}:{tenant}"}
 
+    def reserved_tenant(self) -> Iterator[Fields]:
+        yield {"name": self._new_tenant(tier="reserved")}
+
+    def monthly_fee(self) -> Iterator[Fields]:
+        self._box.cli("fee", "set", tenant := self._new_tenant(tier="reserved"), "1")
+        yield {"tenant": tenant}
+
+    def tenants_price(self) -> Iterator[Fields]:
+        whose = {"model": MODEL, "tenant": self._new_tenant()}
+        self._box.admin("POST", "/prices", whose | {"output_nano": 4 * 10**9})
+        yield whose
+
+    def operator(self) -> Iterator[Fields]:
+        self._box.admin("POST", "/operators", {"name": (name := self._name()), "role": "billing"})
+        yield {"name": name}
+
+    def alert_route(self) -> Iterator[Fields]:
+        name = self._name()
+        self._box.admin("POST", f"/alert-routes/{name}", {"url": self.furniture.pins["url"]})
+        yield {"name": name}
+
+    def backup(self) -> Iterator[Fields]:
+        path, passphrase = self._folder / f"{self._name()}.tar.gz", self._folder / self._name()
+        passphrase.write_text("correct horse battery staple")
+        self._box.cli("backup", path, "--passphrase-file", passphrase)
+        yield {"file": str(path), "passphrase_file": str(passphrase)}
+
+    def staged_version(self) -> Iterator[Fields]:
+        yield {"model": self._staged_version()}
+
     def live_version(self) -> Iterator[Fields]:
         yield {"model": self._new_version()}
 
@@ -78,17 +109,23 @@ class Preparer:
         challenger = self._new_version()
         self._box.admin("POST", "/rollouts", {"model": challenger, "manual": True})
         yield {"model": challenger, "tenant": self._new_tenant()}
-        self._box.admin("POST", "/rollout/abort", {"model": MODEL})
+        # A command may have ended it.
+        with suppress(TokenboothError):
+            self._box.admin("POST", "/rollout/abort", {"model": MODEL})
 
-    def adapter_files(self) -> Iterator[Fields]:
+    def adapter_folder(self) -> Iterator[Fields]:
         self._allow_adapters()
         tenant = self._new_tenant()
         # A digest of its own, since the files of a removed adapter are deleted a moment later.
         source = write_adapter(self._folder / tenant, MODEL, width=16, made_for=tenant)
-        digest = keep_copy(self._box.home, source)
-        yield {"tenant": tenant, "name": "ours", "model": MODEL, "digest": digest}
+        yield {"tenant": tenant, "name": "ours", "model": MODEL, "folder": str(source)}
         for added in self._box.admin("GET", "/adapters"):
             self._box.admin("DELETE", f"/adapters/{added['tenant']}/{added['name']}")
+
+    def adapter_files(self) -> Iterator[Fields]:
+        with contextmanager(self.adapter_folder)() as fields:
+            digest = keep_copy(self._box.home, Path(fields.pop("folder")))
+            yield fields | {"digest": digest}
 
     def loaded_adapter(self) -> Iterator[Fields]:
         with contextmanager(self.adapter_files)() as fields:
@@ -105,16 +142,21 @@ class Preparer:
         finally:
             self._box.inject(pause_after_tokens=None)
 
-    def _new_tenant(self) -> str:
-        name = f"prepared-{next(self._numbers)}"
-        self._box.admin("POST", "/tenants", {"name": name})
+    def _name(self) -> str:
+        return f"prepared-{next(self._numbers)}"
+
+    def _new_tenant(self, **terms: str) -> str:
+        self._box.admin("POST", "/tenants", {"name": (name := self._name()), **terms})
         return name
 
-    def _new_version(self) -> str:
-        version = f"prepared-{next(self._numbers)}"
+    def _staged_version(self) -> str:
+        version = self._name()
         new = simulated_version(self._box.home, MODEL, version)
         self._box.admin("POST", "/models", msgspec.to_builtins(new))
-        label = f"{MODEL}@{version}"
+        return f"{MODEL}@{version}"
+
+    def _new_version(self) -> str:
+        label = self._staged_version()
         self._box.admin("POST", "/gate/override", {"model": label, "reason": "a trial"})
         return label
 

@@ -78,9 +78,12 @@ class CommandTrial:
             for name, command in commands():
                 if re.search(only, name):
                     self.tried.add(name)
-                    for odd in self._oddities(name, command, most_odd):
-                        self._run(name, command, self._sound(name, command) | odd)
+                    self._try(name, command, most_odd)
         return self
+
+    def _try(self, name, command, most_odd):
+        for odd in self._oddities(name, command, most_odd):
+            self._run(name, command, self._sound(name, command) | odd)
 
     def _oddities(self, name, command, most):
         yield {}
@@ -134,8 +137,9 @@ class CommandTrial:
         }.get(name, {})
 
     def _run(self, name, command, values):
+        """Whether it was accepted."""
         _lay_out_files()
-        words = _words(command, values)
+        words, accepted = _words(command, values), False
         said = io.StringIO()
         # As strict as a terminal's, which takes no half of a surrogate pair.
         shown = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
@@ -153,7 +157,8 @@ class CommandTrial:
                 main()
         except SystemExit as ending:
             self.statuses[ending.code or 0] += 1
-            fault = _fault_in(said.getvalue()) if ending.code else self.accepted.add(name)
+            accepted = not ending.code
+            fault = self.accepted.add(name) if accepted else _fault_in(said.getvalue())
         except (Exception, Hung) as error:
             ours = [
                 f for f in traceback.extract_tb(error.__traceback__) if "appliance" in f.filename
@@ -161,6 +166,7 @@ class CommandTrial:
             fault = f"{type(error).__name__} at {ours[-1].filename}:{ours[-1].lineno}"
         if fault:
             self.faults.setdefault(f"{name}: {fault}", ascii([word[:40] for word in words]))
+        return accepted
 
 
 def _fault_in(said):
