@@ -42,6 +42,11 @@ class UnreadableArchive(Unavailable):
     pass
 
 
+def load_reader() -> None:
+    """Loading DuckDB holds up the whole process, so a worker does it before it has streams."""
+    duck.connect(**duck.FRUGAL).close()
+
+
 def folder_of(store: Store) -> UsageFolder:
     """It lies beside the store: in a home, a backup being made, and one being restored."""
     file = store.value("SELECT file FROM pragma_database_list WHERE name = 'main'")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from appliance.analytics.archive import load_reader
 from appliance.errors import (
     Conflict,
     Forbidden,
@@ -46,6 +47,7 @@ class StorePool:
         self._readers = ThreadPoolExecutor(_READERS, "store-read")
         self._writer = ThreadPoolExecutor(1, "store-write")
         self._turns = Turns(_CALL_SECONDS, _BUSY)
+        load_reader()
 
     async def read(self, tenant_id: int, query: Callable[[Store], Result]) -> Result:
         """`query` sees one moment of the store."""

@@ -53,7 +53,7 @@ def no_stray_process(
 
 
 def memory_is_flat(samples: Sequence[Sample], span: Span) -> Verdict:
-    """By the median: a burst raises it for a moment, and a rollout's end drops a tokenizer."""
+    """By the median: a burst raises it for a moment."""
     levels = _levels(samples, span, lambda sample: round(sample.memory_bytes / MIB, 1), median_low)
     return _flatness(
         "Memory is flat", "MiB", levels, lambda _, before: max(_LEAST_SLACK_MIB, _SLACK * before)

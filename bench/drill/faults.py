@@ -18,6 +18,7 @@ from bench.drill.stage import CHALLENGERS, Stage
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
 _CLOCK_STEPS = (90, -90, 2 * _HOUR, -2 * _HOUR, 26 * _HOUR, -26 * _HOUR, 10 * _DAY)
+_WARM_SECONDS = 30
 _WATCHDOG_SECONDS, _LONGEST_FILL_SECONDS = 90, 20
 
 
@@ -137,7 +138,7 @@ class Faults:
         """To a quarter of the traffic, then half, and two times in three to all of it."""
         champion = self._stage.admin("GET", "/model", name=CHAT)["champion"]
         challenger = next(version for version in CHALLENGERS if version != champion)
-        order = {"steps": [25, 50], "hold_seconds": _HOUR, "warm_seconds": 30}
+        order = {"steps": [25, 50], "hold_seconds": _HOUR, "warm_seconds": _WARM_SECONDS}
         self._stage.wait_for(
             lambda: (
                 self._move("/rollouts", model=f"{CHAT}@{challenger}", **order)
@@ -157,7 +158,7 @@ class Faults:
         before = self._rollout()["state"]
         self._move("/rollout/abort", model=CHAT, reason="a drill")
         if not self._rollout("state IN ('aborted', 'rolled_back')"):
-            raise Conflict(f"the rollout stayed {before}")
+            raise Conflict(f"it stayed {before}, and can be taken back for only {_WARM_SECONDS} s")
         return f"it was {before}"
 
     def _kill(self, kind: str) -> str:

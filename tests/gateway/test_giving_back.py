@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -133,3 +134,9 @@ def test_an_ended_request_is_freed_without_the_cycle_collector(ended):
         assert asyncio.run(ended())() is None
     finally:
         gc.enable()
+
+
+def test_a_worker_has_loaded_duckdb_before_a_tenant_asks_for_an_old_request(box):
+    """Later, it would stall that worker's streams, and its memory would rise by a step."""
+    maps = [Path(f"/proc/{pid}/maps").read_text() for pid in box.worker_pids()]
+    assert {"_duckdb" in each for each in maps} == {True}
