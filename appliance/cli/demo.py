@@ -14,7 +14,7 @@ from msgspec import Struct
 from appliance.cli.common import Invocation, fields, with_invocation
 from appliance.cli.progress import ProgressLine
 from appliance.errors import Unavailable
-from appliance.host.processes import stop_signals
+from appliance.host.processes import ignore_stop_signals, stop_signals
 
 if TYPE_CHECKING:
     from appliance.demo.live import LiveDemo
@@ -59,19 +59,13 @@ def demo(invocation: Invocation, port: int | None) -> None:
             else:
                 status = asyncio.run(_show(live))
         finally:
-            _ignore_stop_signals()
+            ignore_stop_signals()
             progress("Stopping the box")
     sys.exit(status)
 
 
-def _ignore_stop_signals() -> None:
-    """Stopping takes a moment, and a second signal would leave it half done."""
-    for number in stop_signals():
-        signal.signal(number, signal.SIG_IGN)
-
-
 def _interrupt(*_: object) -> None:
-    _ignore_stop_signals()
+    ignore_stop_signals()
     raise KeyboardInterrupt
 
 

@@ -14,7 +14,7 @@ from appliance.cli.welcome import Welcome, welcome_text
 from appliance.errors import Conflict
 from appliance.host.home import Home
 from appliance.host.locks import Lock, is_held
-from appliance.host.processes import forbid_core_dumps, stop_signals
+from appliance.host.processes import forbid_core_dumps, ignore_stop_signals, stop_signals
 from appliance.host.service.layout import TARGET, is_service
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ def up(
             check_port(held.number, settings.network.address)
             stop.interrupting = False
             _serve(invocation, settings, prepared, held, progress, stop)
+    ignore_stop_signals()
     progress.say("Stopped.")
 
 

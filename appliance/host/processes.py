@@ -22,6 +22,12 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
 
 
+def ignore_stop_signals() -> None:
+    """Once stopping, another would leave that half done, or kill Python as it exits."""
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+
+
 def allow_most_open_files() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -77,6 +77,18 @@ def test_stopping_lets_streams_finish_and_then_ends_the_rest_with_an_error(tmp_p
         box.assert_books_balance()
 
 
+def test_ctrl_c_that_is_held_down_still_stops_it_in_order(tmp_path):
+    with Box(tmp_path, "--simulate", 1) as box:
+
+        def has_ended():
+            box.process.send_signal(signal.SIGINT)
+            return box.process.poll() is not None
+
+        wait_for(has_ended, "the box to stop")
+        assert box.process.returncode == 0
+        assert not box.home.sockets.exists()
+
+
 def test_after_up_is_killed_outright_the_next_one_adopts_its_engines(tmp_path):
     with Box(tmp_path, "--simulate", 1) as box:
         tenant, engines = box.tenant(), box.engines()
