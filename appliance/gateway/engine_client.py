@@ -37,7 +37,7 @@ class EngineConnection(asyncio.Protocol):
         self.listener: Callable[[bytes], bool] | None = None
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._parser: httptools.HttpResponseParser | None = None
         self._body = b""
         self._paused = False
         self._waiter: asyncio.Future[None] | None = None
@@ -121,6 +121,7 @@ class EngineConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
         assert self._parser is not None

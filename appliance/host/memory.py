@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 
 _M_ARENA_MAX = -8
 
@@ -17,5 +18,8 @@ async def keep_giving_back(every_seconds: float = 20.0) -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while True:
         await asyncio.sleep(every_seconds)
+        # Libraries leave cycles too slowly to set the collector off within the hour. Only the
+        # young are walked, since all of 10,000 streams would take long.
+        gc.collect(1)
         if trim is not None:
             await asyncio.to_thread(trim, ctypes.c_size_t(0))

@@ -18,9 +18,11 @@ from appliance.gateway.canary_requests import TimedReply
 from appliance.gateway.catalog import CANARIES
 from appliance.gateway.dialects.base import Intake
 from appliance.gateway.dialects.openai import OpenAiDialect
+from appliance.gateway.engine_client import EngineConnection
 from appliance.gateway.errands import CapturedReply
 from appliance.gateway.exchange import Exchange, Post
 from appliance.gateway.padded_relay import PaddedRelay
+from appliance.host.memory import keep_giving_back
 from appliance.host.settings import PaddingSettings, Settings
 from appliance.protocol.errors import ENGINE_FAILED, ApiError
 from appliance.protocol.field_policy import Endpoint
@@ -127,11 +129,34 @@ async def ended_padded_relay():
     return weakref.ref(relay)
 
 
-@pytest.mark.parametrize("ended", [ended_exchange, ended_errand, ended_padded_relay])
+async def failed_connection():
+    return weakref.ref(EngineConnection("nowhere"))
+
+
+@pytest.mark.parametrize(
+    "ended", [ended_exchange, ended_errand, ended_padded_relay, failed_connection]
+)
 def test_an_ended_request_is_freed_without_the_cycle_collector(ended):
     gc.disable()
     try:
         assert asyncio.run(ended())() is None
+    finally:
+        gc.enable()
+
+
+def test_a_cycle_is_freed_although_too_little_is_made_to_set_the_collector_off():
+    async def run():
+        freed, cycle = asyncio.Event(), Mock()
+        cycle.itself = cycle
+        weakref.finalize(cycle, freed.set)
+        del cycle
+        giving = asyncio.create_task(keep_giving_back(0.01))
+        await asyncio.wait_for(freed.wait(), 30)
+        giving.cancel()
+
+    gc.disable()
+    try:
+        asyncio.run(run())
     finally:
         gc.enable()
 
