@@ -32,9 +32,14 @@ class Driver:
         """A string is waited for on the screen."""
         holds = (lambda: condition in self.text) if isinstance(condition, str) else condition
         deadline = time.monotonic() + seconds
-        while not holds():
+        while self._between_layouts() or not holds():
             assert time.monotonic() < deadline, f"gave up waiting for {condition}:\n{self.text}"
             await self.pilot.pause(0.02)
+
+    def _between_layouts(self):
+        """Until the next layout `text` mixes two frames, which no terminal is ever sent."""
+        parts = self.app.screen.walk_children(with_self=True)
+        return any(part._layout_required or part.message_queue_size for part in parts)
 
     async def press(self, *keys):
         for key in keys:
