@@ -22,7 +22,7 @@ from appliance.gateway.server import Server
 from appliance.gateway.worker import Worker
 from appliance.host.certificates import CertificateFiles
 from appliance.host.home import Home
-from appliance.host.lingering import App, lingering
+from appliance.host.lingering import App
 from appliance.host.locks import Lock
 from appliance.host.memory import use_one_heap
 from appliance.host.private_files import write_private
@@ -93,7 +93,7 @@ def main(root: str, chosen_port: str | None = None) -> int:
         worker = Worker(home, settings, master_secret, desk_socket)
         proxies = TrustedProxies(network.trusted_proxies)
         app = with_shortcut(create_app(worker), worker)
-        return lingering(Doorway(app, home, proxies, server.cues, worker.retiring))
+        return Doorway(app, home, proxies, server.cues, worker.retiring, server.front())
 
     # Leaving this block closes the desk's input, and waits for it to settle what is left.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as desk:
@@ -105,8 +105,12 @@ def main(root: str, chosen_port: str | None = None) -> int:
             if not desk.stdout.readline():
                 return 1
             files = CertificateFiles.of(home, network)
-            server = Server(settings, listeners, files, desk, take_over)
-            server.serve(target_loader=load_app, wrap_loader=False)
+            private = home.sockets / f"h2-{desk_id}"
+            server = Server(settings, listeners, private, files, desk, take_over)
+            try:
+                server.serve(target_loader=load_app, wrap_loader=False)
+            finally:
+                server.remove_private_sockets()
         finally:
             desk_socket.unlink(missing_ok=True)
     return REPLACED if server.was_replaced else 1 if desk.returncode else 0

@@ -1,4 +1,4 @@
-"""Stands between Granian and a worker's app: whose headers are believed, when the worker begins
+"""Stands between a worker's servers and its app: whose headers are believed, when it begins
 to accept, and how it leaves.
 
 SIGUSR1 retires a worker. It accepts no more and finishes what it has. A request that still comes,
@@ -16,11 +16,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from appliance.gateway.front.front import Front
 from appliance.gateway.handover import url_file
 from appliance.gateway.listener import stop_accepting
 from appliance.gateway.reply import Receive, Send
 from appliance.host.home import Home
-from appliance.host.lingering import App
+from appliance.host.lingering import App, lingering
 
 Scope = dict[str, Any]
 
@@ -52,16 +53,28 @@ class TrustedProxies:
             scope["headers"] = [pair for pair in headers if not pair[0].startswith(_PROXY_HEADERS)]
 
     def _is_listed(self, peer: str) -> bool:
-        address = ipaddress.ip_address(peer)
+        try:
+            address = ipaddress.ip_address(peer)
+        except ValueError:
+            # HTTP/2, as the front passes it on.
+            return False
         address = getattr(address, "ipv4_mapped", None) or address
         return any(address in network for network in self._networks)
 
 
 class Doorway:
     def __init__(
-        self, app: App, home: Home, proxies: TrustedProxies, cues: Cues, retiring: asyncio.Event
+        self,
+        app: App,
+        home: Home,
+        proxies: TrustedProxies,
+        cues: Cues,
+        retiring: asyncio.Event,
+        front: Front | None,
     ) -> None:
         self._app = app
+        self._front = front
+        self._serve = lingering(self._answer)
         self._home = home
         self._proxies = proxies
         self._cues = cues
@@ -71,8 +84,9 @@ class Doorway:
         self._active_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._live(scope, receive, send)
+        await (self._live if scope["type"] == "lifespan" else self._serve)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._proxies.screen(scope)
         # HTTP/2 ends a connection without a race, so it need not be waited for.
         counts = scope["http_version"] != "2"
@@ -93,12 +107,20 @@ class Doorway:
         async def when_all_are_ready(message: dict[str, Any]) -> None:
             if message["type"] == "lifespan.startup.complete":
                 await self._wait_for_go()
+                if self._front and not self._retiring.is_set():
+                    await self._front.open(self._serve)
             await send(message)
+
+        async def when_all_is_answered() -> Any:
+            message = await receive()
+            if self._front and message["type"] == "lifespan.shutdown":
+                await self._front.close()
+            return message
 
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, self._make_way)
         leaving = asyncio.create_task(self._leave())
         try:
-            await self._app(scope, receive, when_all_are_ready)
+            await self._app(scope, when_all_is_answered, when_all_are_ready)
         finally:
             leaving.cancel()
 
@@ -118,6 +140,8 @@ class Doorway:
 
     async def _leave(self) -> None:
         await self._retiring.wait()
+        if self._front:
+            self._front.stop_accepting()
         stop_accepting(self._cues.listener_inodes)
         while not self._is_done():  # noqa: ASYNC110
             await asyncio.sleep(0.25)

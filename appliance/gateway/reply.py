@@ -23,9 +23,17 @@ _EVENT_STREAM = [
 ]
 
 
+class _Sent:
+    def __await__(self) -> Any:
+        return iter(())
+
+
+SENT: Awaitable[None] = _Sent()
+
+
 def is_sent(sending: Awaitable[None]) -> bool:
-    """Granian's `send` acts when it is called, and gives this when the client had room."""
-    return type(sending).__name__ == "PyEmptyAwaitable"
+    """Both servers' `send` acts when it is called, and gives one of these if the client had room."""
+    return sending is SENT or type(sending).__name__ == "PyEmptyAwaitable"
 
 
 class Reply:

@@ -11,6 +11,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from granian.constants import Interfaces, Loops
@@ -20,6 +21,7 @@ from granian.server import MPServer
 from granian.server.mp import WorkerProcess
 
 from appliance.gateway.doorway import Cues
+from appliance.gateway.front.front import CONNECTIONS_A_WORKER, Front
 from appliance.host.certificates import WATCH_SECONDS, CertificateFiles
 from appliance.host.ports import BACKLOG
 from appliance.host.processes import notify_systemd
@@ -28,20 +30,22 @@ from appliance.host.settings import Settings
 
 log = logging.getLogger("appliance.gateway")
 
-# Granian's own default of 1,024 is filled by idle keep-alive connections too.
-_CONNECTIONS_A_WORKER = 32_768
 _CUT_SECONDS = 3
 # Beyond the drain: for the desk's last commit.
 _EXIT_SECONDS = 20
 
 
 class Server(MPServer):
-    """One worker for each listener. `take_over` is called once all of them accept."""
+    """One worker for each listener. `take_over` is called once all of them accept.
+
+    Without TLS, a worker's front has the listener, and its Granian a socket at `private`-NUMBER.
+    """
 
     def __init__(
         self,
         settings: Settings,
         listeners: Sequence[socket.socket],
+        private: Path,
         files: CertificateFiles | None,
         desk: subprocess.Popen[bytes],
         take_over: Callable[["Server"], None],
@@ -52,7 +56,7 @@ class Server(MPServer):
             loop=Loops.uvloop,
             workers=len(listeners),
             websockets=False,
-            backpressure=_CONNECTIONS_A_WORKER,
+            backpressure=CONNECTIONS_A_WORKER,
             respawn_failed_workers=True,
             respawn_interval=0,
             workers_kill_timeout=math.ceil(settings.gateway.drain_seconds) + _CUT_SECONDS,
@@ -66,6 +70,14 @@ class Server(MPServer):
         self.on_stop: Callable[[], None] = lambda: None
         self._settings = settings
         self._listeners = listeners
+        numbers = () if files else range(len(listeners))
+        self._private_paths = [Path(f"{private}-{number:x}") for number in numbers]
+        self._private = [
+            socket.create_server(str(path), family=socket.AF_UNIX, backlog=BACKLOG)
+            for path in self._private_paths
+        ]
+        # Of the worker that is being forked.
+        self._number = 0
         self._files = files
         self._certificate = files.load() if files else None
         self._renewed = self._certificate
@@ -74,6 +86,16 @@ class Server(MPServer):
         self._stopping = threading.Event()
         # Replaced after a renewal, and still finishing their streams.
         self._leaving: list[WorkerProcess] = []
+
+    def front(self) -> Front | None:
+        """In a worker."""
+        if not self._private:
+            return None
+        return Front(self._listeners[self._number], str(self._private_paths[self._number]))
+
+    def remove_private_sockets(self) -> None:
+        for path in self._private_paths:
+            path.unlink(missing_ok=True)
 
     def startup(self, spawn_target: Any, target_loader: Any) -> None:
         threading.Thread(target=self._stop_with_desk, daemon=True).start()
@@ -115,8 +137,9 @@ class Server(MPServer):
         self._sso = None
 
     def _spawn_worker(self, idx: int, target: Any, callback_loader: Any) -> WorkerProcess:  # type: ignore[override]
-        descriptor = self._listeners[idx].fileno()
-        self._shd = SocketHolder(descriptor, False, BACKLOG)  # type: ignore[assignment, call-arg]
+        self._number, listener = idx, (self._private or self._listeners)[idx]
+        listener.setblocking(False)
+        self._shd = SocketHolder(listener.fileno(), bool(self._private), BACKLOG)  # type: ignore[assignment, call-arg]
         if self._certificate:
             self.ssl_ctx = self._certificate.for_granian  # type: ignore[assignment]
         return super()._spawn_worker(idx, target, callback_loader)

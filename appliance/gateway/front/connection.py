@@ -1,0 +1,205 @@
+"""One client's connection: its requests are answered one at a time, in their order."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from typing import Any, Protocol, cast
+
+from appliance.gateway.front import heads, http2
+from appliance.gateway.front.call import Call
+from appliance.gateway.front.reader import MOST_HEAD_BYTES, MOST_HEADERS, Reader, Unreadable
+from appliance.gateway.headers import id_headers
+from appliance.gateway.reply import SENT
+from appliance.gateway.request_ids import new_request_id
+from appliance.host.lingering import App
+from appliance.protocol.errors import INTERNAL_ERROR, Fault
+
+log = logging.getLogger(__name__)
+
+# Of requests that a client sends ahead. It is to send the rest again, on a new connection.
+_MOST_AHEAD = 32
+_FAULTS = {
+    400: Fault("invalid_value", "This is not a valid HTTP/1.1 request. This port has no TLS."),
+    431: Fault(
+        "invalid_value", f"Send at most {MOST_HEADERS} headers, and {MOST_HEAD_BYTES} bytes of them."
+    ),
+    500: INTERNAL_ERROR,
+}
+_SCOPE = {
+    "type": "http",
+    "asgi": {"version": "3.0", "spec_version": "2.3"},
+    "scheme": "http",
+    "root_path": "",
+}
+
+
+class Keeper(Protocol):
+    """What a connection needs of the front."""
+
+    app: App
+    http2_socket: str
+    tasks: set[asyncio.Task[None]]
+
+    def joined(self, connection: "Connection") -> None: ...
+    def waits(self, connection: "Connection") -> None: ...
+    def works(self, connection: "Connection") -> None: ...
+    def left(self, connection: "Connection") -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    __slots__ = (
+        "_call",
+        "_has_room",
+        "_is_last",
+        "_keeper",
+        "_opening",
+        "_reader",
+        "_reads",
+        "_transport",
+        "_unreadable",
+    )
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        # Until it is known not to be HTTP/2.
+        self._opening: bytes | None = b""
+        self._call: Call | None = None
+        # Set while the client is behind with its reading.
+        self._has_room: asyncio.Event | None = None
+        self._unreadable: int | None = None
+        self._reads, self._is_last = True, False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        # A client that has reset its connection already has no address.
+        client = transport.get_extra_info("peername") or ("", 0)
+        server = transport.get_extra_info("sockname") or ("", 0)
+        self._reader = Reader(self, {**_SCOPE, "client": client[:2], "server": server[:2]})
+        self._keeper.joined(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._opening is not None:
+            data = self._opening = self._opening + data
+            if data.startswith(http2.PREFACE):
+                return self._hand_to_granian(data)
+            if http2.PREFACE.startswith(data):
+                return None
+            self._opening = None
+        calls = self._reader.calls
+        try:
+            self._reader.feed(data)
+        except Unreadable as error:
+            self._unreadable = error.status
+        if len(calls) > _MOST_AHEAD:
+            while len(calls) > _MOST_AHEAD:
+                calls.pop()
+            calls[-1].keeps_alive = False
+        self.move_on()
+        return None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        call, self._call = self._call, None
+        self._reader.close()
+        self._keeper.left(self)
+        if call is not None:
+            call.leave()
+        self._wake_writer()
+
+    def pause_writing(self) -> None:
+        self._has_room = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        self._wake_writer()
+        self.move_on()
+
+    def write(self, data: bytes) -> Awaitable[None]:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+        return SENT if self._has_room is None else _Room(self._has_room)
+
+    def idle_descriptor(self) -> int | None:
+        transport = self._transport
+        if transport.is_closing() or transport.get_write_buffer_size():
+            return None
+        descriptor: int = transport.get_extra_info("socket").fileno()
+        return descriptor
+
+    def move_on(self) -> None:
+        """To the next request, if the one before has been both read and answered."""
+        if self._transport.is_closing():
+            return
+        call, calls = self._call, self._reader.calls
+        if call is not None and call.answered and call.received:
+            if self._is_last or not call.keeps_alive:
+                return self._transport.close()
+            call = self._call = None
+            self._keeper.waits(self)
+        if call is None and calls and self._has_room is None:
+            call = self._call = calls.popleft()
+            self._keeper.works(self)
+            self._keeper.tasks.add(asyncio.create_task(self._answer(call)))
+        if self._unreadable and not (call.received if call else calls):
+            return self._give_up(self._unreadable)
+        return self.read_if_wanted()
+
+    def read_if_wanted(self) -> None:
+        call = self._call
+        wanted = not (self._reader.calls or self._unreadable or (call and call.is_full))
+        if wanted != self._reads and not self._transport.is_closing():
+            self._reads = wanted
+            (self._transport.resume_reading if wanted else self._transport.pause_reading)()
+
+    def close(self) -> None:
+        """Once its request, if it has one, is answered and sent."""
+        self._is_last = True
+        if self._call is None:
+            self._transport.close()
+        else:
+            self._call.keeps_alive = False
+
+    async def _answer(self, call: Call) -> None:
+        try:
+            scope = {**call.scope, "extensions": {"tokenbooth.call": call}}
+            await self._keeper.app(scope, call.receive, call.send)
+        except Exception:
+            log.exception("A request failed.")
+        finally:
+            self._keeper.tasks.discard(cast(Any, asyncio.current_task()))
+            if call is self._call:
+                self._give_up(500)
+
+    def _give_up(self, status: int) -> None:
+        """Says why, unless that would land in the midst of an answer."""
+        call, self._call = self._call, None
+        if call is None or not call.begun:
+            body = _FAULTS[status].body(request_id := new_request_id())
+            headers = [
+                (b"content-type", b"application/json"),
+                (b"content-length", b"%d" % len(body)),
+                (b"connection", b"close"),
+            ]
+            self.write(heads.head(status, headers + id_headers(request_id, {})) + body)
+        if call is not None:
+            call.leave()
+        self._transport.close()
+
+    def _hand_to_granian(self, data: bytes) -> None:
+        tasks, path = self._keeper.tasks, self._keeper.http2_socket
+        self.connection_lost(None)
+        tasks.add(task := http2.pipe(self._transport, data, path))
+        task.add_done_callback(tasks.discard)
+
+    def _wake_writer(self) -> None:
+        has_room, self._has_room = self._has_room, None
+        if has_room is not None:
+            has_room.set()
+
+
+class _Room:
+    """Unlike a coroutine, it need not be awaited."""
+
+    def __init__(self, event: asyncio.Event) -> None:
+        self._event = event
+
+    def __await__(self) -> Any:
+        yield from self._event.wait().__await__()
