@@ -25,6 +25,7 @@ class BodyRoom:
         self._largest = settings.max_body_bytes
         self._room = max(settings.max_bodies_bytes, self._largest)
         self._share = max(self._room // _TENANTS_TO_FILL, self._largest)
+        self._counted_above = min(self._largest, _UNCOUNTED_BYTES)
         self._used = 0
         self._by_tenant: Counter[int] = Counter()
         self._by_request: dict[str, tuple[int, int]] = {}
@@ -38,12 +39,16 @@ class BodyRoom:
         encoding = reply.sent_headers.get(b"content-encoding", b"").strip().lower()
         if encoding in _OTHER_CODINGS:
             raise api_error("invalid_value", "The only Content-Encoding that is taken is gzip.")
-        try:
-            async with asyncio.timeout(seconds):
-                body = await self._receive(reply, tenant_id, length)
-        except TimeoutError:
-            message = f"The body did not arrive within {seconds:g} s."
-            raise api_error("body_timeout", message) from None
+        reply.body_touched = True
+        if reply.direct is None or (body := reply.direct.whole_body()) is None:
+            try:
+                async with asyncio.timeout(seconds):
+                    body = await self._receive(reply, tenant_id, length)
+            except TimeoutError:
+                message = f"The body did not arrive within {seconds:g} s."
+                raise api_error("body_timeout", message) from None
+        elif len(body) > self._counted_above:
+            self._hold(reply.request_id, tenant_id, len(body))
         if encoding.endswith(b"gzip"):
             body = await self._inflate(body, reply.request_id, tenant_id)
         return body.removeprefix(codecs.BOM_UTF8)
@@ -56,14 +61,13 @@ class BodyRoom:
     async def _receive(self, reply: Reply, tenant_id: int, length: int | None) -> bytes:
         """Asking for the end of a body that is whole would cost a trip to Granian's thread."""
         pieces, size, more = [], 0, True
-        reply.body_touched = True
         while more and size != length:
             message = await reply.receive()
             if message["type"] == "http.disconnect":
                 raise ApiError(CLIENT_LEFT)
             pieces.append(message["body"])
             size += len(pieces[-1])
-            if size > self._largest or size > _UNCOUNTED_BYTES:
+            if size > self._counted_above:
                 self._hold(reply.request_id, tenant_id, size)
             more = message.get("more_body", False)
         return b"".join(pieces)

@@ -1,6 +1,7 @@
 """When a request has taken too long, and when its client must hear that it still runs."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
@@ -46,7 +47,8 @@ class Deadlines:
 
     def check(
         self, now: float, connection: EngineConnection | None, engines: Engines, end: End
-    ) -> None:
+    ) -> float:
+        """Gives the time before which it need not be called again."""
         relay, settings = self._relay, self._settings
         if now > self.ends_at:
             message = f"The request's deadline of {self._total_seconds:g} s has passed."
@@ -65,6 +67,14 @@ class Deadlines:
             if self._order.request.stream and now >= self._keep_alive_time():
                 relay.keep_alive_due = True
                 connection.wake()
+            elif relay.meter.begun and (self._reply.begun or not self._order.request.stream):
+                return min(
+                    self.ends_at,
+                    relay.heard_at + settings.silence_seconds,
+                    now + settings.slow_client_seconds,
+                    self._keep_alive_time() if self._order.request.stream else math.inf,
+                )
+        return now
 
     def _keep_alive_time(self) -> float:
         """The status line is held back a while, so that an engine's refusal is a real status."""

@@ -11,7 +11,7 @@ import ipaddress
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -19,7 +19,7 @@ from typing import Any
 from appliance.gateway.front.front import Front
 from appliance.gateway.handover import url_file
 from appliance.gateway.listener import stop_accepting
-from appliance.gateway.reply import Receive, Send
+from appliance.gateway.reply import DIRECT, Receive, Send
 from appliance.host.home import Home
 from appliance.host.lingering import App, lingering
 
@@ -74,7 +74,7 @@ class Doorway:
     ) -> None:
         self._app = app
         self._front = front
-        self._serve = lingering(self._answer)
+        self._answer_and_linger = lingering(self._answer)
         self._home = home
         self._proxies = proxies
         self._cues = cues
@@ -84,7 +84,12 @@ class Doorway:
         self._active_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._live if scope["type"] == "lifespan" else self._serve)(scope, receive, send)
+        run = self._live if scope["type"] == "lifespan" else self._answer_and_linger
+        await run(scope, receive, send)
+
+    def _from_front(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        run = self._answer if scope[DIRECT].received else self._answer_and_linger
+        return run(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._proxies.screen(scope)
@@ -108,7 +113,7 @@ class Doorway:
             if message["type"] == "lifespan.startup.complete":
                 await self._wait_for_go()
                 if self._front and not self._retiring.is_set():
-                    await self._front.open(self._serve)
+                    await self._front.open(self._from_front)
             await send(message)
 
         async def when_all_is_answered() -> Any:

@@ -6,11 +6,11 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
 import httptools
 
-from appliance.gateway.gathering import Lane
+from appliance.gateway.gathering import MOST_READ, Lane
 
 # vLLM closes an idle connection after 5 s. Staying well below keeps that from racing a request.
 _IDLE_SECONDS = 2.0
@@ -24,6 +24,15 @@ class ConnectionCut(Exception):
     """The connection ended before its answer did."""
 
 
+class Shortcut(Protocol):
+    """Gets each read in the place of the parser, from the end of a chunk that ends an event. It
+    hands the first that it cannot take whole to the connection's `on_read`."""
+
+    def resume(self) -> bool: ...
+    def pause(self) -> None: ...
+    def on_read(self, data: bytes) -> None: ...
+
+
 class EngineConnection(asyncio.Protocol):
     def __init__(self, address: str) -> None:
         self.address = address
@@ -35,6 +44,8 @@ class EngineConnection(asyncio.Protocol):
         self._descriptor = -1
         # While a task waits on `change`, this gets the body instead. False wakes the task.
         self.listener: Callable[[bytes], bool] | None = None
+        self.shortcut: Shortcut | None = None
+        self._in_shortcut: Shortcut | None = None
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = None
@@ -74,6 +85,7 @@ class EngineConnection(asyncio.Protocol):
         return b"".join(pieces)
 
     def wake(self) -> None:
+        self.leave_shortcut()
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
@@ -87,7 +99,7 @@ class EngineConnection(asyncio.Protocol):
         elif lane is not None and not (self.closed or self.complete or self._paused):
             self._transport.pause_reading()
             self._descriptor = self._transport.get_extra_info("socket").fileno()
-            lane.add(self._descriptor, self._read_gathered)
+            lane.add(self._descriptor, self._in_shortcut or self)
             self.lane = lane
 
     def _leave_lane(self) -> None:
@@ -95,19 +107,28 @@ class EngineConnection(asyncio.Protocol):
             self.lane.remove(self._descriptor)
             self.lane = None
 
-    def _read_gathered(self) -> None:
-        try:
-            data = os.read(self._descriptor, _MOST_BUFFERED)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
+    def _enter_shortcut(self) -> None:
+        if self.shortcut is not None and not self.closed and self.shortcut.resume():
+            self._in_shortcut = self.shortcut
+            if self.lane is not None:
+                self.lane.hand_to(self._descriptor, self.shortcut)
+
+    def leave_shortcut(self) -> None:
+        shortcut, self._in_shortcut = self._in_shortcut, None
+        if shortcut is not None:
+            shortcut.pause()
+            if self.lane is not None:
+                self.lane.hand_to(self._descriptor, self)
+
+    def on_read(self, data: bytes) -> None:
+        """Empty when the connection has ended."""
+        self.leave_shortcut()
         if not data:
             self.close()
             return
-        self.data_received(data)
+        self._parse(data)
         # What one read cannot take is better left to the event loop.
-        if self.complete or len(data) == _MOST_BUFFERED:
+        if self.complete or len(data) == MOST_READ:
             self.gather_in(None)
 
     def close(self) -> None:
@@ -124,6 +145,9 @@ class EngineConnection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
+        (self._in_shortcut or self).on_read(data)
+
+    def _parse(self, data: bytes) -> None:
         assert self._parser is not None
         try:
             self._parser.feed_data(data)
@@ -134,6 +158,8 @@ class EngineConnection(asyncio.Protocol):
             body, self._body = self._body, b""
             if not self.listener(body):
                 self.wake()
+            elif body.endswith(b"}\n\n") and data.endswith(b"}\n\n\r\n"):
+                self._enter_shortcut()
             return
         if len(self._body) > _MOST_BUFFERED and not (self._paused or self.closed):
             self._paused = True
@@ -180,7 +206,8 @@ class Engines:
         return made
 
     def release(self, connection: EngineConnection) -> None:
-        connection.listener = None
+        connection.leave_shortcut()
+        connection.listener = connection.shortcut = None
         if connection.reusable:
             connection.idle_since = asyncio.get_running_loop().time()
             self._idle.setdefault(connection.address, []).append(connection)

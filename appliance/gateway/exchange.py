@@ -92,9 +92,12 @@ class Exchange:
         self._task: asyncio.Task[object] | None = None
         self._reported = Counts()
         self._paced, self._interval = 0, 1
+        self._sequences = order.request.prompt_count * order.request.n
+        # No deadline can pass before this.
+        self.check_at = 0.0
 
     async def run(self) -> None:
-        watching = asyncio.create_task(self._watch_client())
+        self._reply.watch(self._client_left)
         try:
             fault = await self._try_to_answer()
             finish = self._finish(fault)
@@ -107,7 +110,7 @@ class Exchange:
                 self._log(self._finish(fault).ending, charge or Charge())
                 await self._relay.fail(fault)
         finally:
-            watching.cancel()
+            self._reply.stop_watching()
             # It refers back to us, and the collector seldom runs.
             self._relay.on_first_token = None
         if self._cancelled_outside:
@@ -129,12 +132,12 @@ class Exchange:
 
     def add_to(self, pace: Pace) -> None:
         """What it has made since it was last asked."""
+        self._relay.catch_up()
         before, self._paced = self._paced, self._relay.meter.output
         pace.tokens += self._paced - before
         if before and (connection := self._connection):
-            request = self._order.request
             pace.made[connection.address] += self._paced - before
-            pace.sequences[connection.address] += request.prompt_count * request.n
+            pace.sequences[connection.address] += self._sequences
 
     def follow_window(self) -> None:
         """The first token is never held back."""
@@ -146,7 +149,7 @@ class Exchange:
             self._relay.joins_frames = connection.lane is not None
 
     def check_deadlines(self, now: float) -> None:
-        self._deadlines.check(now, self._connection, self._engines, self.interrupt)
+        self.check_at = self._deadlines.check(now, self._connection, self._engines, self.interrupt)
 
     def _choose_relay(self, dialect: Dialect) -> Relay:
         order, request = self._order, self._order.request
@@ -167,10 +170,7 @@ class Exchange:
         if self._order.prompt_tokens >= _LONG_PROMPT and not meter.finished:
             self._desk.send(messages.Report([(self.id, meter.counts())]))
 
-    async def _watch_client(self) -> None:
-        # Granian neither cancels the task nor fails `send` when a client leaves.
-        while (await self._reply.receive())["type"] != "http.disconnect":
-            pass
+    def _client_left(self) -> None:
         self.interrupt(errors.CLIENT_LEFT)
 
     async def _try_to_answer(self) -> Fault | None:
@@ -252,7 +252,7 @@ class Exchange:
             endpoint=self._path,
             streamed=request.stream,
             prompt_tokens=order.prompt_tokens,
-            sequences=request.prompt_count * request.n,
+            sequences=self._sequences,
             max_tokens=order.max_tokens,
             prefix=order.prefix,
             fingerprint=order.fingerprint,

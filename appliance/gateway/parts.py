@@ -9,7 +9,7 @@ from litestar.handlers import ASGIRouteHandler
 from litestar.types import ASGIApp, ControllerRouterHandler, Receive, Scope, Send
 
 from appliance.gateway.dialects.base import Dialect
-from appliance.gateway.reply import Reply
+from appliance.gateway.reply import DIRECT, Direct, Reply
 from appliance.gateway.responses import WRONG_METHOD
 from appliance.gateway.worker import Worker
 
@@ -29,9 +29,13 @@ def inference_route(
     answer = serve or worker.serve
 
     def begin(
-        method: str, headers: Mapping[bytes, bytes], receive: Receive, send: Send
+        method: str,
+        headers: Mapping[bytes, bytes],
+        receive: Receive,
+        send: Send,
+        direct: Direct | None = None,
     ) -> Awaitable[None]:
-        spoken, reply = dialect(), Reply(headers, receive, send)
+        spoken, reply = dialect(), Reply(headers, receive, send, direct)
         if spoken.id_header:
             reply.headers.append((spoken.id_header, reply.request_id.encode()))
         if method == "POST":
@@ -55,7 +59,7 @@ def with_shortcut(app: ASGIApp, worker: Worker) -> ASGIApp:
         if scope.get("method") == "POST" and (begin := worker.shortcuts.get(scope["path"])):
             headers = dict(scope["headers"])
             if b"origin" not in headers:
-                return begin("POST", headers, receive, send)
+                return begin("POST", headers, receive, send, scope.get(DIRECT))
         return app(scope, receive, send)
 
     return route

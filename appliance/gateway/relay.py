@@ -13,6 +13,7 @@ from appliance.gateway.dialects.base import Dialect, Opening, Whole
 from appliance.gateway.engine_client import ConnectionCut, EngineConnection
 from appliance.gateway.order import Order
 from appliance.gateway.reply import Reply, is_sent
+from appliance.gateway.text_run import TextRun
 from appliance.protocol import chunks
 from appliance.protocol.embeddings import read_embedded
 from appliance.protocol.errors import Fault, api_error
@@ -45,7 +46,9 @@ class Relay:
         self._folder = Folder(request.endpoint) if folds else None
         self._may_be_plain = not (folds or request.n > 1 or request.logprobs_a_token)
         # In the midst of a chat's text, where the next frames are likely to be more of it.
-        self._is_plain = False
+        self.is_plain = False
+        self._run: TextRun | None = None
+        self._connection: EngineConnection | None = None
         self._whole: Whole | None = None
         self._last_choices: list[chunks.AnyChoice] = []
         self._reader = chunks.ChunkReader(request.endpoint)
@@ -60,10 +63,15 @@ class Relay:
 
     async def carry(self, connection: EngineConnection) -> None:
         """Returns at the end of a whole answer, whose last frame waits for `conclude`."""
+        self._connection = connection
         try:
             await self._follow(connection)
         except (ConnectionCut, chunks.BrokenStream):
             raise EngineFailed("crashed") from None
+        finally:
+            if self._run is not None:
+                connection.leave_shortcut()
+            self._connection = self._run = None
         if self._whole is not None:
             await self._dialect.keep(self._whole, self.meter.counts())
 
@@ -94,8 +102,8 @@ class Relay:
 
     async def _follow(self, connection: EngineConnection) -> None:
         """Most frames never wake this task: the connection hands them to `_pass_on` itself."""
-        reader = self._reader = chunks.ChunkReader(self._request.endpoint)
-        self._raised = None
+        reader, self._raised = self._reader, None
+        reader.reset()
         while True:
             if self._in_flight is not None:
                 wait, self._in_flight = self._in_flight, None
@@ -124,26 +132,37 @@ class Relay:
     def _pass_on(self, data: bytes) -> bool:
         """False when the request's task must take over."""
         try:
-            if self._is_plain and (plain := self._reader.plain(data)):
-                self._take_plain(plain)
-            else:
-                self._take(self._reader.feed(data))
+            self._take(self._reader.feed(data))
         except Exception as error:
             self._raised = error
             return False
         return self._in_flight is None and not self._reader.done
 
-    def _take_plain(self, batch: list[chunks.PlainChunk]) -> None:
-        """What `_take` would do with these, with fewer objects and calls."""
-        self.heard_at, usage = time.monotonic(), batch[-1].usage
-        self.meter.note_plain(usage)
-        if len(batch) == 1:
-            frames = self._dialect.text_frames(batch[0].choices[0].delta.content)
-        else:
-            texts = [chunk.choices[0].delta.content for chunk in batch]
-            texts = ["".join(texts)] if self.joins_frames else texts
-            frames = b"".join(map(self._dialect.text_frames, texts))
-        self._send(frames, usage.completion_tokens)
+    def catch_up(self) -> None:
+        """Before the meter, `delivered` or the times are read, while frames may still come."""
+        if self._run is not None:
+            self._run.catch_up()
+
+    def note_text(self, prompt_tokens: int, output: int, at: float, frames: bytes | None) -> None:
+        self.meter.note_plain(prompt_tokens, output)
+        self.heard_at = at
+        if frames is None:
+            self.said_at, self.delivered, self.keep_alive_due = at, output, False
+            return
+        try:
+            self._send(frames, output)
+        except Exception as error:
+            self._raised = error
+        if self._in_flight is not None or self._raised is not None:
+            self._wake()
+
+    def give_up(self, error: Exception) -> None:
+        self._raised = error
+        self._wake()
+
+    def _wake(self) -> None:
+        assert self._connection is not None
+        self._connection.wake()
 
     def _take(self, batch: list[chunks.AnyChunk]) -> None:
         meter, folder, stream = self.meter, self._folder, self._request.stream
@@ -174,7 +193,10 @@ class Relay:
             self.on_first_token()
             self.on_first_token = None
         if self._may_be_plain:
-            self._is_plain = output > 0 and not meter.finished and _ends_in_text(choices)
+            self.is_plain = output > 0 and not meter.finished and _ends_in_text(choices)
+            if self.is_plain and self._run is None and (connection := self._connection):
+                self._run = TextRun(self, connection, self._dialect, self._reply.direct)
+                connection.shortcut = self._run
         # Frames that hold no output are not worth giving up a real status for.
         if choices and (error is None or output):
             self._deliver(choices, output)

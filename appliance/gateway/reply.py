@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from appliance.gateway.headers import Headers, id_headers
 from appliance.gateway.request_ids import new_request_id
@@ -12,6 +12,9 @@ from appliance.protocol.errors import Fault
 
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
+
+# The key of a request's `Direct`, in the scopes that have one.
+DIRECT = "tokenbooth.direct"
 
 _PROXY_SECONDS = 5.0
 _JSON = [(b"content-type", b"application/json")]
@@ -32,23 +35,44 @@ SENT: Awaitable[None] = _Sent()
 
 
 def is_sent(sending: Awaitable[None]) -> bool:
-    """Both servers' `send` acts when it is called, and gives one of these if the client had room."""
+    """Both servers' `send` acts when it is called, and gives these when the client had room."""
     return sending is SENT or type(sending).__name__ == "PyEmptyAwaitable"
+
+
+class Direct(Protocol):
+    """What the front can do at less cost than through ASGI's messages."""
+
+    is_gone: bool
+    on_leave: Callable[[], None] | None
+
+    def whole_body(self) -> bytes | None: ...
+    def lend_socket(self) -> int | None: ...
+    def send_rest(self, rest: bytes) -> None: ...
 
 
 class Reply:
     __slots__ = (
         "_send",
+        "_watching",
         "begun",
         "body_touched",
+        "direct",
         "headers",
         "receive",
         "request_id",
         "sent_headers",
     )
 
-    def __init__(self, sent_headers: Mapping[bytes, bytes], receive: Receive, send: Send) -> None:
+    def __init__(
+        self,
+        sent_headers: Mapping[bytes, bytes],
+        receive: Receive,
+        send: Send,
+        direct: Direct | None = None,
+    ) -> None:
         self._send = send
+        self._watching: asyncio.Task[None] | None = None
+        self.direct = direct
         self.body_touched = False
         self.receive = receive
         self.sent_headers = sent_headers
@@ -66,6 +90,21 @@ class Reply:
                 while most_bytes > 0 and (message := await self.receive()).get("more_body"):
                     most_bytes -= len(message["body"])
 
+    def watch(self, on_leave: Callable[[], None]) -> None:
+        """Once the body is read. Neither server cancels a task or fails `send` when a client
+        leaves."""
+        if self.direct is None or self.direct.is_gone:
+            self._watching = asyncio.create_task(self._wait_for_leave(on_leave))
+        else:
+            self.direct.on_leave = on_leave
+
+    def stop_watching(self) -> None:
+        watching, self._watching = self._watching, None
+        if watching is not None:
+            watching.cancel()
+        elif self.direct is not None:
+            self.direct.on_leave = None
+
     async def json(self, status: int, body: bytes) -> None:
         length = (b"content-length", b"%d" % len(body))
         await self._start(status, [*_JSON, length])
@@ -73,7 +112,13 @@ class Reply:
 
     def stream(self, frames: bytes, *, last: bool = False) -> Awaitable[None]:
         message = {"type": "http.response.body", "body": frames, "more_body": not last}
-        return self._send(message) if self.begun else self._begin_stream(message)
+        if self.begun:
+            return self._send(message)
+        if self.direct is None:
+            return self._begin_stream(message)
+        self.begun = True
+        self._start(200, _EVENT_STREAM)
+        return self._send(message)
 
     async def fail(self, fault: Fault, *, partial: bool = False) -> None:
         if self.begun:
@@ -87,6 +132,11 @@ class Reply:
         await self._start(200, _EVENT_STREAM)
         await self._send(first)
 
-    async def _start(self, status: int, headers: Headers) -> None:
+    async def _wait_for_leave(self, on_leave: Callable[[], None]) -> None:
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        on_leave()
+
+    def _start(self, status: int, headers: Headers) -> Awaitable[None]:
         start = {"type": "http.response.start", "status": status, "headers": headers + self.headers}
-        await self._send(start)
+        return self._send(start)

@@ -230,9 +230,10 @@ class Worker:
                 pace = Pace(now - before)
                 for exchange in exchanges:
                     exchange.add_to(pace)
+                    if now >= exchange.check_at:
+                        exchange.check_deadlines(now)
                 self._gatherer.follow(pace)
                 for exchange in exchanges:
-                    exchange.check_deadlines(now)
                     exchange.follow_window()
             self._engines.close_idle(asyncio.get_running_loop().time())
             self._report()

@@ -1,7 +1,7 @@
 """An engine's stream, decoded into the fields that a tenant may see. The rest never goes on."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -99,34 +99,6 @@ class _Stop(Struct):
 _decode_stop = msgspec.json.Decoder(_Stop).decode
 
 
-class _PlainDelta(Struct, forbid_unknown_fields=True, gc=False):
-    content: str
-
-
-class _PlainChoice(Struct, gc=False):
-    index: Literal[0]
-    delta: _PlainDelta
-    logprobs: None = None
-    finish_reason: None = None
-
-
-class PlainUsage(Struct, gc=False):
-    prompt_tokens: int
-    completion_tokens: int
-    prompt_tokens_details: None = None
-
-
-class PlainChunk(Struct, gc=False):
-    """A chat's chunk that holds more text, and nothing else that a `Chunk` would show."""
-
-    choices: tuple[_PlainChoice]
-    usage: PlainUsage
-    error: None = None
-
-
-_decode_plain = msgspec.json.Decoder(PlainChunk).decode_lines
-
-
 def with_both_lists(logprobs: Mapping[str, list[msgspec.Raw] | None] | None) -> Logprobs | None:
     """Of a chat. OpenAI's spec requires both, and vLLM gives only the first."""
     return None if logprobs is None else {"content": None, "refusal": None, **logprobs}
@@ -145,6 +117,9 @@ class ChunkReader:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._decode = _DECODERS.get(endpoint, _DECODERS[Endpoint.TEXT]).decode
+        self.reset()
+
+    def reset(self) -> None:
         self._unfinished = b""
         self.done = False
         # The stop string that ended a choice.
@@ -170,16 +145,6 @@ class ChunkReader:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise BrokenStream from None
         return chunks
-
-    def plain(self, data: bytes) -> list[PlainChunk] | None:
-        """A shorter way than `feed`, for most of an answer. None leaves all of it to `feed`."""
-        if self._unfinished or data[:5] != b"data:" or data[-3:] != b"}\n\n":
-            return None
-        try:
-            # No JSON string holds a raw line break, so this leaves the text alone.
-            return _decode_plain(data[5:].replace(b"\n\ndata:", b"\n"))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return None
 
 
 def error_in_body(body: bytes) -> EngineError:

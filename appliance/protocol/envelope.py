@@ -7,7 +7,7 @@ from appliance.protocol.field_policy import Endpoint
 DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
-_TEXT = b'data: %b[{"index":0,"delta":{"content":%b},"logprobs":null,"finish_reason":null}]}\n\n'
+_TEXT = b'[{"index":0,"delta":{"content":%b},"logprobs":null,"finish_reason":null}]}\n\n'
 _encode = msgspec.json.Encoder().encode
 
 
@@ -27,9 +27,9 @@ class Envelope:
     def frame(self, choices: object) -> bytes:
         return b"data: %b%b}\n\n" % (self._opening, _encode(choices))
 
-    def text_frame(self, text: str) -> bytes:
-        """The `frame` of a chat's only choice, when it holds just this."""
-        return _TEXT % (self._opening, _encode(text))
+    def text_template(self) -> bytes:
+        """The `frame` of a chat's only choice when it holds just text, with `%b` for that."""
+        return b"data: " + self._opening.replace(b"%", b"%%") + _TEXT
 
     def with_usage(self, choices: object, usage: object) -> bytes:
         return b'%b%b,"usage":%b}' % (self._opening, _encode(choices), _encode(usage))

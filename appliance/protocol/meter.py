@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from appliance.protocol.chunks import AnyChunk, BrokenStream, PlainUsage, Usage
+from appliance.protocol.chunks import AnyChunk, BrokenStream, Usage
 
 _ENDINGS = frozenset({"stop", "length", "tool_calls", "content_filter", "function_call"})
 _LARGEST = 2**62
@@ -82,10 +82,10 @@ class Meter:
                 self._unfinished.discard(index)
                 self.finish_reason = choice.finish_reason
 
-    def note_plain(self, usage: PlainUsage) -> None:
+    def note_plain(self, prompt_tokens: int, output: int) -> None:
         """Of an answer that has one choice, and has begun."""
-        self._prompts[0] = usage.prompt_tokens
-        self.output = self._outputs[0] = usage.completion_tokens
+        self._prompts[0] = prompt_tokens
+        self.output = self._outputs[0] = output
 
     def counts(self, output: int | None = None) -> Counts:
         """`output` replaces the output counted so far."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from appliance.gateway.access import Holder
 from appliance.gateway.reply import Reply
-from appliance.protocol.chunks import AnyChoice, ChatChoice, Delta
+from appliance.protocol.chunks import AnyChoice
 from appliance.protocol.envelope import KEEP_ALIVE
 from appliance.protocol.errors import Fault
 from appliance.protocol.fields import FieldRules
@@ -67,9 +67,10 @@ class Dialect(ABC):
     def frames(self, choices: Sequence[AnyChoice]) -> bytes:
         """Whole events, each of whose data is one JSON object. It may be empty."""
 
-    def text_frames(self, text: str) -> bytes:
-        """For more text of a chat's only choice."""
-        return self.frames([ChatChoice(0, Delta(content=text))])
+    def text_template(self) -> bytes | None:
+        """`frames` for more text of a chat's only choice, with `%b` for that text in JSON. None
+        where they differ in more than the text."""
+        return None
 
     async def keep(self, whole: Whole, counts: Counts) -> None:  # noqa: B027
         """Before the request is settled, when it was folded. If this raises, it is not charged."""

@@ -40,8 +40,8 @@ class OpenAiDialect(Dialect):
         frame = self._envelope.frame
         return frame(choices) if len(choices) == 1 else b"".join([frame((c,)) for c in choices])
 
-    def text_frames(self, text: str) -> bytes:
-        return self._envelope.text_frame(text)
+    def text_template(self) -> bytes:
+        return self._envelope.text_template()
 
     def last_frames(self, billed: Billed) -> bytes:
         if not self._tells_usage:

@@ -20,7 +20,7 @@ class Wire(Protocol):
     def write(self, data: bytes) -> Awaitable[None]: ...
     def read_if_wanted(self) -> None: ...
     def move_on(self) -> None: ...
-    def idle_descriptor(self) -> int | None: ...
+    def copy_idle_socket(self) -> int | None: ...
 
 
 class Call:
@@ -83,13 +83,13 @@ class Call:
         """In the place of `receive`, when all of it has come and none has been taken."""
         return self._take()["body"] if self.received and not self.is_gone else None
 
-    def chunk_descriptor(self) -> int | None:
-        """The socket, while a chunk that is written straight to it would be the next to leave."""
-        return self._wire.idle_descriptor() if self._chunked and not self.answered else None
+    def lend_socket(self) -> int | None:
+        """A copy for the caller to close, if a chunk written to it would be the next to leave."""
+        return self._wire.copy_idle_socket() if self._chunked else None
 
-    def finish_chunk(self, rest: bytes) -> Awaitable[None]:
-        """What the socket did not take of such a chunk."""
-        return self._wire.write(rest)
+    def send_rest(self, rest: bytes) -> None:
+        """What that socket did not take of a chunk. It must not be written to again."""
+        self._wire.write(rest)
 
     async def receive(self) -> dict[str, Any]:
         if self.awaits_continue and not self.begun:
@@ -129,7 +129,7 @@ class Call:
         sending = self._wire.write(head + body)
         if more:
             return sending
-        self.answered = True
+        self.answered, self._chunked = True, False
         self._wake()
         self._wire.move_on()
         return SENT

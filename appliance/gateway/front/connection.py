@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable
 from typing import Any, Protocol, cast
 
@@ -9,7 +10,7 @@ from appliance.gateway.front import heads, http2
 from appliance.gateway.front.call import Call
 from appliance.gateway.front.reader import MOST_HEAD_BYTES, MOST_HEADERS, Reader, Unreadable
 from appliance.gateway.headers import id_headers
-from appliance.gateway.reply import SENT
+from appliance.gateway.reply import DIRECT, SENT
 from appliance.gateway.request_ids import new_request_id
 from appliance.host.lingering import App
 from appliance.protocol.errors import INTERNAL_ERROR, Fault
@@ -117,12 +118,13 @@ class Connection(asyncio.Protocol):
             self._transport.write(data)
         return SENT if self._has_room is None else _Room(self._has_room)
 
-    def idle_descriptor(self) -> int | None:
-        transport = self._transport
-        if transport.is_closing() or transport.get_write_buffer_size():
+    def copy_idle_socket(self) -> int | None:
+        if self._transport.is_closing() or self._transport.get_write_buffer_size():
             return None
-        descriptor: int = transport.get_extra_info("socket").fileno()
-        return descriptor
+        try:
+            return os.dup(self._transport.get_extra_info("socket").fileno())
+        except OSError:
+            return None
 
     def move_on(self) -> None:
         """To the next request, if the one before has been both read and answered."""
@@ -159,8 +161,7 @@ class Connection(asyncio.Protocol):
 
     async def _answer(self, call: Call) -> None:
         try:
-            scope = {**call.scope, "extensions": {"tokenbooth.call": call}}
-            await self._keeper.app(scope, call.receive, call.send)
+            await self._keeper.app({**call.scope, DIRECT: call}, call.receive, call.send)
         except Exception:
             log.exception("A request failed.")
         finally:

@@ -1,0 +1,114 @@
+"""Carries the midst of a chat's answer, where each frame is only more text.
+
+With a thousand streams, each object that a frame touches has left the CPU's cache since the last
+one, and that is most of its cost. So this one object reads, words and writes, and keeps the counts
+to itself until they are asked for.
+"""
+
+import os
+import time
+from typing import Protocol
+
+import msgspec
+
+from appliance.gateway.dialects.base import Dialect
+from appliance.gateway.engine_client import EngineConnection
+from appliance.gateway.reply import Direct
+from appliance.protocol.chunks import ChatChoice, Delta
+from appliance.protocol.plain_text import read_plain
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Owner(Protocol):
+    """The relay, which carries every other frame."""
+
+    is_plain: bool
+    joins_frames: bool
+
+    def note_text(self, prompt_tokens: int, output: int, at: float, frames: bytes | None) -> None:
+        """None: they have been sent."""
+
+    def give_up(self, error: Exception) -> None: ...
+
+
+class TextRun:
+    __slots__ = (
+        "_at",
+        "_connection",
+        "_dialect",
+        "_direct",
+        "_output",
+        "_owner",
+        "_prompt_tokens",
+        "_socket",
+        "_template",
+    )
+
+    def __init__(
+        self, owner: Owner, connection: EngineConnection, dialect: Dialect, direct: Direct | None
+    ) -> None:
+        self._owner = owner
+        self._connection = connection
+        self._dialect = dialect
+        self._direct = direct
+        self._template: bytes | None = None
+        # Our own copy, so that its number can never come to mean another client's.
+        self._socket: int | None = None
+        # Of the last frame, until the owner has heard of it.
+        self._at: float | None = None
+        self._prompt_tokens = self._output = 0
+
+    def resume(self) -> bool:
+        """Whether it can take the next read. Nothing else may write to the client until `pause`."""
+        if not self._owner.is_plain:
+            return False
+        self._template = self._dialect.text_template()
+        if self._direct is not None:
+            self._socket = self._direct.lend_socket()
+        return True
+
+    def pause(self) -> None:
+        self.catch_up()
+        socket, self._socket = self._socket, None
+        if socket is not None:
+            os.close(socket)
+
+    def catch_up(self) -> None:
+        at, self._at = self._at, None
+        if at is not None:
+            self._owner.note_text(self._prompt_tokens, self._output, at, None)
+
+    def on_read(self, data: bytes) -> None:
+        if not (batch := read_plain(data)):
+            return self._connection.on_read(data)
+        last, template, socket = batch[-1], self._template, self._socket
+        try:
+            if template is not None and len(batch) == 1:
+                frames = template % _encode(last.choices[0].delta.content)
+            else:
+                frames = self._word([chunk.choices[0].delta.content for chunk in batch])
+        except Exception as error:
+            return self._owner.give_up(error)
+        usage, now = last.usage, time.monotonic()
+        if socket is None or not frames:
+            self.catch_up()
+            return self._owner.note_text(usage.prompt_tokens, usage.completion_tokens, now, frames)
+        self._at, self._prompt_tokens = now, usage.prompt_tokens
+        self._output = usage.completion_tokens
+        chunk = b"%x\r\n%b\r\n" % (len(frames), frames)
+        try:
+            sent = os.write(socket, chunk)
+        except OSError:
+            sent = 0
+        if sent < len(chunk):
+            assert self._direct is not None
+            self._direct.send_rest(chunk[sent:])
+            self._connection.leave_shortcut()
+        return None
+
+    def _word(self, texts: list[str]) -> bytes:
+        texts = ["".join(texts)] if self._owner.joins_frames else texts
+        if (template := self._template) is not None:
+            return b"".join([template % _encode(text) for text in texts])
+        return b"".join([self._dialect.frames([ChatChoice(0, Delta(content=t))]) for t in texts])
