@@ -10,7 +10,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from appliance.gateway.gathering import MOST_READ, Lane
+from appliance.gateway.lanes import Lane, Reader
 
 # vLLM closes an idle connection after 5 s. Staying well below keeps that from racing a request.
 _IDLE_SECONDS = 2.0
@@ -24,13 +24,12 @@ class ConnectionCut(Exception):
     """The connection ended before its answer did."""
 
 
-class Shortcut(Protocol):
+class Shortcut(Reader, Protocol):
     """Gets each read in the place of the parser, from the end of a chunk that ends an event. It
     hands the first that it cannot take whole to the connection's `on_read`."""
 
     def resume(self) -> bool: ...
     def pause(self) -> None: ...
-    def on_read(self, data: bytes) -> None: ...
 
 
 class EngineConnection(asyncio.Protocol):
@@ -90,19 +89,20 @@ class EngineConnection(asyncio.Protocol):
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
-    def gather_in(self, lane: Lane | None) -> None:
-        """None hands it back to the event loop."""
-        if self.lane is not None:
-            if lane is None:
-                self._leave_lane()
-                self._transport.resume_reading()
-        elif lane is not None and not (self.closed or self.complete or self._paused):
+    def gather_in(self, lane: Lane) -> None:
+        if self.lane is None and not (self.closed or self.complete or self._paused):
             self._transport.pause_reading()
             self._descriptor = self._transport.get_extra_info("socket").fileno()
             lane.add(self._descriptor, self._in_shortcut or self)
             self.lane = lane
 
-    def _leave_lane(self) -> None:
+    def leave_lane(self) -> None:
+        """Back to the event loop."""
+        if self.lane is not None:
+            self._forget_lane()
+            self._transport.resume_reading()
+
+    def _forget_lane(self) -> None:
         if self.lane is not None:
             self.lane.remove(self._descriptor)
             self.lane = None
@@ -127,12 +127,11 @@ class EngineConnection(asyncio.Protocol):
             self.close()
             return
         self._parse(data)
-        # What one read cannot take is better left to the event loop.
-        if self.complete or len(data) == MOST_READ:
-            self.gather_in(None)
+        if self.complete:
+            self.leave_lane()
 
     def close(self) -> None:
-        self._leave_lane()
+        self._forget_lane()
         self.closed = True
         self._transport.abort()
 
@@ -145,7 +144,8 @@ class EngineConnection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
-        (self._in_shortcut or self).on_read(data)
+        if writer := (self._in_shortcut or self).on_read(data):
+            writer.write()
 
     def _parse(self, data: bytes) -> None:
         assert self._parser is not None
@@ -163,7 +163,7 @@ class EngineConnection(asyncio.Protocol):
             return
         if len(self._body) > _MOST_BUFFERED and not (self._paused or self.closed):
             self._paused = True
-            self._leave_lane()
+            self._forget_lane()
             self._transport.pause_reading()
         if self._body or self.complete:
             self.wake()
@@ -171,7 +171,7 @@ class EngineConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         # The parser refers back to us: without it, no cycle is left for the collector.
         self.closed, self._parser = True, None
-        self._leave_lane()
+        self._forget_lane()
         self.wake()
 
     def on_headers_complete(self) -> None:

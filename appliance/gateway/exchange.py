@@ -144,9 +144,11 @@ class Exchange:
         connection, gatherer = self._connection, self._post.gatherer
         if connection is None or self._relay.first_token_at is None:
             return
-        if (connection.lane is None) == bool(gatherer.window):
+        if not gatherer.window:
+            connection.leave_lane()
+        elif connection.lane is None:
             connection.gather_in(gatherer.lane(self._interval))
-            self._relay.joins_frames = connection.lane is not None
+        self._relay.joins_frames = connection.lane is not None
 
     def check_deadlines(self, now: float) -> None:
         self.check_at = self._deadlines.check(now, self._connection, self._engines, self.interrupt)

@@ -5,10 +5,9 @@ Where it can, it has the engine do the gathering, which spares the engine the sa
 """
 
 import asyncio
-import os
-import select
 from collections import Counter
-from typing import Protocol
+
+from appliance.gateway.lanes import Lane
 
 # Tokens a second: below the first every frame goes at once, and from the second the window is full.
 _QUIET, _BUSY = 1_000, 3_000
@@ -16,7 +15,6 @@ _QUIET, _BUSY = 1_000, 3_000
 _LANES = 10
 # An interval lasts as long as its request. This bounds what is held back if the engine slows down.
 _LONGEST_INTERVAL = 4
-MOST_READ = 64 * 1024
 
 
 def window_for(tokens_a_second: float, longest: float) -> float:
@@ -48,47 +46,6 @@ class Pace:
         return {at: self.seconds * self.sequences[at] / tokens for at, tokens in made if tokens > 0}
 
 
-class Reader(Protocol):
-    def on_read(self, data: bytes) -> None:
-        """Empty when the socket has ended."""
-
-
-class Lane:
-    """Sockets that the event loop does not watch. A silent one costs nothing here."""
-
-    def __init__(self) -> None:
-        self._epoll = select.epoll()
-        # By descriptor. A dict would touch its key as well.
-        self._readers: list[Reader | None] = []
-        self._count = 0
-
-    def add(self, descriptor: int, reader: Reader) -> None:
-        self._epoll.register(descriptor, select.EPOLLIN)
-        self._readers += [None] * (descriptor + 1 - len(self._readers))
-        self._readers[descriptor] = reader
-        self._count += 1
-
-    def hand_to(self, descriptor: int, reader: Reader) -> None:
-        self._readers[descriptor] = reader
-
-    def remove(self, descriptor: int) -> None:
-        self._readers[descriptor] = None
-        self._count -= 1
-        self._epoll.unregister(descriptor)
-
-    def read(self) -> None:
-        for descriptor, _ in self._epoll.poll(0, self._count) if self._count else ():
-            if (reader := self._readers[descriptor]) is None:
-                continue
-            try:
-                data = os.read(descriptor, MOST_READ)
-            except BlockingIOError:
-                continue
-            except OSError:
-                data = b""
-            reader.on_read(data)
-
-
 class Gatherer:
     def __init__(self, longest: float) -> None:
         self.window = 0.0
@@ -114,10 +71,8 @@ class Gatherer:
         gap = self._gaps.get(engine)
         return interval_for(gap, self.window) if gap else 1
 
-    def lane(self, interval: int) -> Lane | None:
-        """For one more stream. None while frames go at once."""
-        if not self.window:
-            return None
+    def lane(self, interval: int) -> Lane:
+        """For one more stream, while there is a window."""
         if interval > 1:
             return self._every_beat
         self._joined += 1

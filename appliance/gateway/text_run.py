@@ -35,6 +35,7 @@ class Owner(Protocol):
 class TextRun:
     __slots__ = (
         "_at",
+        "_chunk",
         "_connection",
         "_dialect",
         "_direct",
@@ -53,6 +54,7 @@ class TextRun:
         self._dialect = dialect
         self._direct = direct
         self._template: bytes | None = None
+        self._chunk = b""
         # Our own copy, so that its number can never come to mean another client's.
         self._socket: int | None = None
         # Of the last frame, until the owner has heard of it.
@@ -79,33 +81,43 @@ class TextRun:
         if at is not None:
             self._owner.note_text(self._prompt_tokens, self._output, at, None)
 
-    def on_read(self, data: bytes) -> None:
+    def leave_lane(self) -> None:
+        self._connection.leave_lane()
+
+    def on_read(self, data: bytes) -> "TextRun | None":
         if not (batch := read_plain(data)):
-            return self._connection.on_read(data)
-        last, template, socket = batch[-1], self._template, self._socket
+            self._connection.on_read(data)
+            return None
+        last, template = batch[-1], self._template
         try:
             if template is not None and len(batch) == 1:
                 frames = template % _encode(last.choices[0].delta.content)
             else:
                 frames = self._word([chunk.choices[0].delta.content for chunk in batch])
         except Exception as error:
-            return self._owner.give_up(error)
+            self._owner.give_up(error)
+            return None
         usage, now = last.usage, time.monotonic()
-        if socket is None or not frames:
+        if self._socket is None or not frames:
             self.catch_up()
-            return self._owner.note_text(usage.prompt_tokens, usage.completion_tokens, now, frames)
+            self._owner.note_text(usage.prompt_tokens, usage.completion_tokens, now, frames)
+            return None
         self._at, self._prompt_tokens = now, usage.prompt_tokens
         self._output = usage.completion_tokens
-        chunk = b"%x\r\n%b\r\n" % (len(frames), frames)
+        self._chunk = b"%x\r\n%b\r\n" % (len(frames), frames)
+        return self
+
+    def write(self) -> None:
+        assert self._socket is not None
+        chunk, self._chunk = self._chunk, b""
         try:
-            sent = os.write(socket, chunk)
+            sent = os.write(self._socket, chunk)
         except OSError:
             sent = 0
         if sent < len(chunk):
             assert self._direct is not None
             self._direct.send_rest(chunk[sent:])
             self._connection.leave_shortcut()
-        return None
 
     def _word(self, texts: list[str]) -> bytes:
         texts = ["".join(texts)] if self._owner.joins_frames else texts
