@@ -17,9 +17,10 @@ from appliance.gateway.desk_client import DeskClient
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.engine_client import EngineConnection, Engines
 from appliance.gateway.errands import Errand
-from appliance.gateway.gathering import Gatherer, Pace
+from appliance.gateway.gathering import Gatherer
 from appliance.gateway.headers import limit_headers
 from appliance.gateway.order import Order
+from appliance.gateway.pacing import Pace
 from appliance.gateway.padded_relay import PaddedRelay
 from appliance.gateway.relay import EmbeddingRelay, EngineFailed, Relay
 from appliance.gateway.reply import Reply
@@ -91,7 +92,7 @@ class Exchange:
         self._interruption: Fault | None = None
         self._task: asyncio.Task[object] | None = None
         self._reported = Counts()
-        self._paced, self._interval = 0, 1
+        self._paced, self._paced_at, self._interval = 0, 0.0, 1
         self._sequences = order.request.prompt_count * order.request.n
         # No deadline can pass before this.
         self.check_at = 0.0
@@ -126,18 +127,23 @@ class Exchange:
         """The counts, if they have changed since they were last asked for."""
         if self._task is None or not self._relay.meter.begun:
             return None
+        self._relay.catch_up()
         counts, last = self._relay.meter.counts(), self._reported
         self._reported = counts
         return None if counts == last else counts
 
-    def add_to(self, pace: Pace) -> None:
-        """What it has made since it was last asked."""
-        self._relay.catch_up()
-        before, self._paced = self._paced, self._relay.meter.output
-        pace.tokens += self._paced - before
-        if before and (connection := self._connection):
-            pace.made[connection.address] += self._paced - before
-            pace.sequences[connection.address] += self._sequences
+    def add_to(self, pace: Pace, now: float, *, anew: bool) -> None:
+        """What it has made since it last started `anew`, or since its first token."""
+        relay, connection = self._relay, self._connection
+        if connection is not None and relay.first_token_at is not None:
+            relay.catch_up()
+            output = relay.meter.output
+            # A frame that is on its way would make a short span look slow.
+            until = now if anew and output == self._paced else max(relay.heard_at, self._paced_at)
+            made, seconds = output - self._paced, until - self._paced_at
+            pace.add(connection.address, self._sequences, made, seconds)
+            if anew:
+                self._paced, self._paced_at = output, until
 
     def follow_window(self) -> None:
         """The first token is never held back."""
@@ -151,6 +157,7 @@ class Exchange:
         self._relay.joins_frames = connection.lane is not None
 
     def check_deadlines(self, now: float) -> None:
+        self._relay.catch_up()
         self.check_at = self._deadlines.check(now, self._connection, self._engines, self.interrupt)
 
     def _choose_relay(self, dialect: Dialect) -> Relay:
@@ -169,6 +176,7 @@ class Exchange:
         self._post.bodies.release(self.id)
         self.follow_window()
         meter = self._relay.meter
+        self._paced, self._paced_at = meter.output, self._relay.heard_at
         if self._order.prompt_tokens >= _LONG_PROMPT and not meter.finished:
             self._desk.send(messages.Report([(self.id, meter.counts())]))
 

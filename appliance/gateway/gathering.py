@@ -5,9 +5,9 @@ Where it can, it has the engine do the gathering, which spares the engine the sa
 """
 
 import asyncio
-from collections import Counter
 
 from appliance.gateway.lanes import Lane
+from appliance.gateway.pacing import Pace
 
 # Tokens a second: below the first every frame goes at once, and from the second the window is full.
 _QUIET, _BUSY = 1_000, 3_000
@@ -31,21 +31,6 @@ def interval_for(gap: float, window: float) -> int:
     return fitting if fitting <= _LONGEST_INTERVAL else 1
 
 
-class Pace:
-    """What a worker's streams made in some seconds."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.tokens = 0
-        # By engine, of the sequences that ran throughout.
-        self.made: Counter[str] = Counter()
-        self.sequences: Counter[str] = Counter()
-
-    def gaps(self) -> dict[str, float]:
-        made = self.made.items()
-        return {at: self.seconds * self.sequences[at] / tokens for at, tokens in made if tokens > 0}
-
-
 class Gatherer:
     def __init__(self, longest: float) -> None:
         self.window = 0.0
@@ -60,8 +45,20 @@ class Gatherer:
 
     def follow(self, pace: Pace) -> None:
         """Once the window is 0, the caller must take every socket out of its lane."""
-        self.window = window_for(pace.tokens / pace.seconds, self._longest)
         self._gaps = pace.gaps()
+        self._open(window_for(pace.tokens_a_second(), self._longest))
+
+    def foresee(self, pace: Pace) -> None:
+        """From a shorter look, which can only widen the window."""
+        self._gaps = pace.gaps() | self._gaps
+        self._open(max(self.window, window_for(pace.tokens_a_second(), self._longest)))
+
+    @property
+    def can_widen(self) -> bool:
+        return self.window < self._longest
+
+    def _open(self, window: float) -> None:
+        self.window = window
         if self.window and self._timer is None:
             self._due = asyncio.get_running_loop().time()
             self._beat()

@@ -23,10 +23,11 @@ from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.engine_client import Engines
 from appliance.gateway.errands import Errand, reply_to_nobody
 from appliance.gateway.exchange import Exchange, Post
-from appliance.gateway.gathering import Gatherer, Pace
+from appliance.gateway.gathering import Gatherer
 from appliance.gateway.headers import ignored_header, limit_headers, version_headers
 from appliance.gateway.listener import drop_stuck_clients
 from appliance.gateway.order import Order, OrderTaker
+from appliance.gateway.pacing import Pace
 from appliance.gateway.reply import Reply
 from appliance.gateway.resolving import Target
 from appliance.gateway.tally import Line, Tally
@@ -48,6 +49,8 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _TICKS_A_REPORT = 4
+# With so many requests open, the pace is taken once a report. So many more are a burst.
+_CROWD, _BURST = 256, 12
 # Beyond the deadline for a slow client, in which it can still read why its answer ended.
 _STUCK_CLIENT_SECONDS = 60.0
 _MOST_SHADOWS = 256
@@ -79,6 +82,7 @@ class Worker:
         )
         self._bars = Bars()
         self._exchanges: dict[str, Exchange] = {}
+        self._burst_at = _BURST
         self._shadows: set[asyncio.Task[None]] = set()
         self._informed = asyncio.Event()
 
@@ -213,6 +217,8 @@ class Worker:
 
     async def _exchange(self, exchange: Exchange) -> None:
         self._exchanges[exchange.id] = exchange
+        if len(self._exchanges) > self._burst_at and self._gatherer.can_widen:
+            self._take_pace(time.monotonic(), in_burst=True)
         try:
             await exchange.run()
         finally:
@@ -221,22 +227,29 @@ class Worker:
     async def _tick(self) -> None:
         """One timer for every request's deadlines, so that a frame never has to reset one."""
         patience = self.settings.deadlines.slow_client_seconds + _STUCK_CLIENT_SECONDS
-        listening, now = False, time.monotonic()
+        listening = False
         while True:
-            for _ in range(_TICKS_A_REPORT):
+            for tick in range(_TICKS_A_REPORT):
                 await asyncio.sleep(_TICK_SECONDS - time.monotonic() % _TICK_SECONDS + 0.001)
                 listening = listening or drop_stuck_clients(patience)
-                before, now, exchanges = now, time.monotonic(), self._exchanges.values()
-                pace = Pace(now - before)
-                for exchange in exchanges:
-                    exchange.add_to(pace)
+                now = time.monotonic()
+                for exchange in self._exchanges.values():
                     if now >= exchange.check_at:
                         exchange.check_deadlines(now)
-                self._gatherer.follow(pace)
-                for exchange in exchanges:
-                    exchange.follow_window()
+                if tick == _TICKS_A_REPORT - 1 or len(self._exchanges) < _CROWD:
+                    self._take_pace(now, in_burst=False)
             self._engines.close_idle(asyncio.get_running_loop().time())
             self._report()
+
+    def _take_pace(self, now: float, *, in_burst: bool) -> None:
+        """A request keeps the interval that it was sent with, so a burst cannot wait for a tick."""
+        pace, exchanges = Pace(), self._exchanges.values()
+        for exchange in exchanges:
+            exchange.add_to(pace, now, anew=not in_burst)
+        (self._gatherer.foresee if in_burst else self._gatherer.follow)(pace)
+        for exchange in exchanges:
+            exchange.follow_window()
+        self._burst_at = len(exchanges) + max(_BURST, len(exchanges) // 8)
 
     def _report(self) -> None:
         progress = [

@@ -31,21 +31,22 @@ class PlainChunk(Struct, gc=False):
     error: None = None
 
 
+_END = b"}\n\n\r\n"
 _decode = msgspec.json.Decoder(PlainChunk).decode
 
 
 def read_plain(data: bytes) -> list[PlainChunk] | None:
     """None unless `data` is whole HTTP chunks, each of which is one such event."""
-    chunks, pieces = [], data.split(b"\r\n")
-    if pieces.pop():
-        return None
+    size, _, rest = data.partition(b"\r\ndata:")
     try:
-        while pieces:
-            event, size = pieces.pop(), pieces.pop()
-            if b"%x" % len(event) != size or event[:5] != b"data:" or event[-3:] != b"}\n\n":
-                return None
-            chunks.append(_decode(event[5:]))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, IndexError):
-        return None
-    chunks.reverse()
-    return chunks
+        if b"%x" % (len(rest) + 3) == size and rest[-5:] == _END:
+            return [_decode(rest)]
+        *pieces, unfinished = data.split(b"\r\n")
+        events = pieces[1::2]
+        if unfinished or pieces[::2] != [b"%x" % len(event) for event in events]:
+            return None
+        if all(event[:5] == b"data:" and event[-3:] == _END[:3] for event in events):
+            return [_decode(event[5:]) for event in events]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass
+    return None
