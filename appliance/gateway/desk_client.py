@@ -26,7 +26,8 @@ class DeskClient:
         self._outgoing: list[messages.ToDesk] = []
         self._verdicts: dict[str, asyncio.Future[Verdict]] = {}
         self._charges: dict[str, asyncio.Future[Charge | None]] = {}
-        self.lost = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_due = self.lost = False
 
     async def connect(self, socket: Path) -> None:
         self._loop = asyncio.get_running_loop()
@@ -42,22 +43,29 @@ class DeskClient:
         finally:
             del self._verdicts[message.id]
 
-    async def finish(self, message: messages.Finish) -> Charge | None:
+    async def finish(self, message: messages.Finish, patience: float = 0) -> Charge | None:
         """None when the desk died first. The next one settles the request, if it is still open."""
         if self.lost:
             return None
-        self._charges[message.id] = self._loop.create_future()
-        self.send(message)
-        return await self._charges[message.id]
+        charge = self._charges[message.id] = self._loop.create_future()
+        self.send(message, patience)
+        return await charge
 
-    def send(self, message: messages.ToDesk) -> None:
-        if not self._outgoing:
-            self._loop.call_soon(self._flush)
+    def send(self, message: messages.ToDesk, patience: float = 0) -> None:
+        """For up to `patience` seconds it waits for another message, to share its commit."""
         self._outgoing.append(message)
+        if patience:
+            self._timer = self._timer or self._loop.call_later(patience, self._flush)
+        elif not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        batch, self._outgoing = self._outgoing, []
-        self._link.send(batch)
+        if self._timer is not None:
+            self._timer.cancel()
+        batch, self._outgoing, self._timer, self._is_due = self._outgoing, [], None, False
+        if batch:
+            self._link.send(batch)
 
     def _received(self, batch: list[messages.ToWorker]) -> None:
         for message in batch:

@@ -45,6 +45,7 @@ _OUTCOMES: dict[str, Outcome] = {
 }
 # The desk holds work back from an engine that has much to read, so it hears at once of these.
 _LONG_PROMPT = 1024
+_SILENT_SECONDS = 0.2
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _NO_ERRAND = Errand()
 
@@ -102,7 +103,10 @@ class Exchange:
         try:
             fault = await self._try_to_answer()
             finish = self._finish(fault)
-            charge = await self._desk.finish(finish) if self._at_desk else None
+            # Only the mark of a stream's end is left, and no token waits with that.
+            gathers = fault is None and self._relay.joins_frames and self._order.request.stream
+            patience = self._post.gatherer.window / 2 if gathers else 0
+            charge = await self._desk.finish(finish, patience) if self._at_desk else None
             if fault is None and charge is not None:
                 self._log(finish.ending, charge)
                 await self._relay.conclude(charge)
@@ -139,7 +143,8 @@ class Exchange:
             relay.catch_up()
             output = relay.meter.output
             # A frame that is on its way would make a short span look slow.
-            until = now if anew and output == self._paced else max(relay.heard_at, self._paced_at)
+            silent = anew and now - relay.heard_at > _SILENT_SECONDS
+            until = now if silent else max(relay.heard_at, self._paced_at)
             made, seconds = output - self._paced, until - self._paced_at
             pace.add(connection.address, self._sequences, made, seconds)
             if anew:

@@ -50,12 +50,8 @@ class Gatherer:
 
     def foresee(self, pace: Pace) -> None:
         """From a shorter look, which can only widen the window."""
-        self._gaps = pace.gaps() | self._gaps
+        self._gaps |= pace.gaps()
         self._open(max(self.window, window_for(pace.tokens_a_second(), self._longest)))
-
-    @property
-    def can_widen(self) -> bool:
-        return self.window < self._longest
 
     def _open(self, window: float) -> None:
         self.window = window

@@ -18,7 +18,7 @@ from appliance.protocol import chunks
 from appliance.protocol.embeddings import read_embedded
 from appliance.protocol.errors import Fault, api_error
 from appliance.protocol.folding import Folder
-from appliance.protocol.merging import join_text, take_ending
+from appliance.protocol.merging import has_output, join_text, take_ending
 from appliance.protocol.meter import Meter
 from appliance.protocol.requests import Request
 from appliance.protocol.usage import Billed
@@ -181,10 +181,10 @@ class Relay:
             if not meter.finished:
                 choices += chunk.choices
                 output = meter.output
-            elif output:
+            elif output and not (self.joins_frames and any(map(has_output, chunk.choices))):
                 self._last_choices += chunk.choices
             else:
-                # The ending waits for the desk, but a first token does not.
+                # The ending waits for the desk. A first token, or one that has waited, does not.
                 self._last_choices += [take_ending(choice) for choice in chunk.choices]
                 choices += chunk.choices
                 output = meter.output

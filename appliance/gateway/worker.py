@@ -217,7 +217,7 @@ class Worker:
 
     async def _exchange(self, exchange: Exchange) -> None:
         self._exchanges[exchange.id] = exchange
-        if len(self._exchanges) > self._burst_at and self._gatherer.can_widen:
+        if self._burst_at < len(self._exchanges) < _CROWD:
             self._take_pace(time.monotonic(), in_burst=True)
         try:
             await exchange.run()
@@ -249,7 +249,7 @@ class Worker:
         (self._gatherer.foresee if in_burst else self._gatherer.follow)(pace)
         for exchange in exchanges:
             exchange.follow_window()
-        self._burst_at = len(exchanges) + max(_BURST, len(exchanges) // 8)
+        self._burst_at = len(exchanges) + _BURST
 
     def _report(self) -> None:
         progress = [

@@ -36,6 +36,12 @@ def merge(choices: Iterable[AnyChoice]) -> list[AnyChoice]:
     return merged
 
 
+def has_output(choice: AnyChoice) -> bool:
+    if isinstance(choice, TextChoice):
+        return bool(choice.text)
+    return bool(choice.delta.content or choice.delta.reasoning or choice.delta.tool_calls)
+
+
 def take_ending(choice: AnyChoice) -> AnyChoice:
     """Moves its `finish_reason` to a new choice, which is to follow it."""
     reason, choice.finish_reason = choice.finish_reason, None

@@ -33,10 +33,44 @@ def store_faults() -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        cause = _FAULTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
-        if cause is None:
-            raise
+        _raise_if_the_stores(error)
+        raise
+
+
+def _raise_if_the_stores(error: BaseException | None) -> None:
+    if cause := _FAULTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
         raise StoreUnavailable(f"The store {cause}.") from error
+
+
+class Transaction:
+    """A class, since the desk makes one for each commit, and generators cost it far more."""
+
+    __slots__ = ("_begin", "_is_own", "_store")
+
+    def __init__(self, store: "Store", begin: str) -> None:
+        self._store, self._begin = store, begin
+
+    def __enter__(self) -> None:
+        self._is_own = not self._store.connection.in_transaction
+        if self._is_own:
+            self._store.execute(self._begin)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if not self._is_own:
+            return
+        if error is not None:
+            self._roll_back()
+            _raise_if_the_stores(error)
+            return
+        try:
+            self._store.execute("COMMIT")
+        except BaseException:
+            self._roll_back()
+            raise
+
+    def _roll_back(self) -> None:
+        with store_faults():
+            self._store.connection.rollback()
 
 
 class Store:
@@ -67,43 +101,31 @@ class Store:
     def close(self) -> None:
         self.connection.close()
 
-    @contextmanager
-    def write(self) -> Iterator[None]:
+    def write(self) -> Transaction:
         """Takes the write lock, which the desk needs too: keep the block under 10 ms.
 
         Inside another `write` it joins that transaction.
         """
-        with self._transaction("BEGIN IMMEDIATE"):
-            yield
+        return Transaction(self, "BEGIN IMMEDIATE")
 
-    @contextmanager
-    def read(self) -> Iterator[None]:
+    def read(self) -> Transaction:
         """Every query in the block sees the same moment."""
-        with self._transaction("BEGIN"):
-            yield
-
-    @contextmanager
-    def _transaction(self, begin: str) -> Iterator[None]:
-        if self.connection.in_transaction:
-            yield
-            return
-        with store_faults():
-            self.connection.execute(begin)
-            try:
-                yield
-                self.connection.execute("COMMIT")
-            except BaseException:
-                self.connection.rollback()
-                raise
+        return Transaction(self, "BEGIN")
 
     def execute(self, sql: str, params: Params = ()) -> sqlite3.Cursor:
-        with store_faults():
+        try:
             return self.connection.execute(sql, params)
+        except sqlite3.Error as error:
+            _raise_if_the_stores(error)
+            raise
 
     def value(self, sql: str, params: Params = ()) -> Any:
         """The first column of the first row, or None."""
-        with store_faults():
+        try:
             rows = self.connection.execute(sql, params).fetchall()
+        except sqlite3.Error as error:
+            _raise_if_the_stores(error)
+            raise
         return rows[0][0] if rows else None
 
     def rows(self, shape: type[Row], sql: str, params: Params = ()) -> list[Row]:

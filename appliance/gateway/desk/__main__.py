@@ -76,7 +76,9 @@ class _Server:
         print("ready", flush=True)
         while not orphaned.is_set():
             await asyncio.sleep(_TICK_SECONDS)
-            self._step()
+            # Messages that wait have a step of their own coming.
+            if not self._inbox or self._standing_by:
+                self._step()
         self._loop.remove_reader(sys.stdin.fileno())
         server.close()
         await self._settle_the_rest()
