@@ -46,7 +46,16 @@ class Allowance(Struct, frozen=True, array_like=True):
 class _Meter:
     """What one tenant, or one key, has in use."""
 
-    __slots__ = ("elsewhere", "limits", "requests", "scope", "stream_seconds", "streams", "tokens")
+    __slots__ = (
+        "elsewhere",
+        "limits",
+        "requests",
+        "scope",
+        "stream_seconds",
+        "streams",
+        "tokens",
+        "updated_at",
+    )
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -55,8 +64,10 @@ class _Meter:
         self.tokens = Bucket()
         self.streams = self.elsewhere = 0
         self.stream_seconds = 0.0
+        self.updated_at: float | None = None
 
     def update(self, now: float, limits: Limits) -> None:
+        self.updated_at = now
         self.refill(now)
         if limits is not self.limits:
             self.limits = limits
@@ -182,7 +193,8 @@ class Limiter:
         meter = self._meters.get(name)
         if meter is None:
             meter = self._meters[name] = _Meter(scope)
-        meter.update(now, limits)
+        if now != meter.updated_at or limits is not meter.limits:
+            meter.update(now, limits)
         meter.elsewhere = self.elsewhere.get(name, 0)
         return meter
 

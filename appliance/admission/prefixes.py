@@ -1,5 +1,6 @@
 """Keyed hashes of a prompt's opening blocks: all that routing ever learns of a prompt."""
 
+import struct
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -8,6 +9,8 @@ BLOCK_TOKENS = 256
 HASH_BYTES = 8
 # Two prompts that agree this far belong on the same engine, whatever follows.
 MAX_BLOCKS = 512
+# The bytes of an array("I"), at a fifth of the cost of making one.
+_pack_block = struct.Struct(f"{BLOCK_TOKENS}I").pack
 
 
 def prefix_hashes(token_ids: Sequence[int], key: bytes) -> bytes:
@@ -17,11 +20,11 @@ def prefix_hashes(token_ids: Sequence[int], key: bytes) -> bytes:
         return b""
     if len(key) > blake2b.MAX_KEY_SIZE:
         key = blake2b(key).digest()
-    tokens = memoryview(array("I", token_ids[: blocks * BLOCK_TOKENS]))
     chain = blake2b(key=key, digest_size=HASH_BYTES, person=b"prefix-index")
     hashes = []
-    for start in range(0, len(tokens), BLOCK_TOKENS):
-        chain.update(tokens[start : start + BLOCK_TOKENS])
+    for start in range(0, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
+        block = token_ids[start : start + BLOCK_TOKENS]
+        chain.update(block if isinstance(block, array) else _pack_block(*block))
         hashes.append(chain.digest())
     return b"".join(hashes)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import msgspec
@@ -13,6 +14,7 @@ from appliance.gateway.canary_requests import Aim, Unanswered, generating_engine
 from appliance.gateway.worker import Worker
 from appliance.isolation import hits, runs
 from appliance.isolation.runs import Errands, Measured, Run
+from appliance.store.database import Store
 
 _LOOK_SECONDS = 1.0
 # Long enough for prefill to stand out from the rest of a request, and no longer.
@@ -25,8 +27,20 @@ async def take_orders(worker: Worker) -> NoReturn:
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         with contextlib.suppress(StoreUnavailable):
-            if run := await on_store(worker, runs.unfinished):
-                await _carry_out(worker, run)
+            await _carry_out(worker, await _next_order(worker))
+
+
+async def _next_order(worker: Worker) -> Run:
+    """Opening the store costs far more than a look. One thread has it, and so closes it last."""
+    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "orders")
+    store = await loop.run_in_executor(thread, Store, worker.home.store)
+    try:
+        while (run := await loop.run_in_executor(thread, runs.unfinished, store)) is None:
+            await asyncio.sleep(_LOOK_SECONDS)
+        return run
+    finally:
+        thread.submit(store.close)
+        thread.shutdown(wait=False)
 
 
 async def _carry_out(worker: Worker, run: Run) -> None:

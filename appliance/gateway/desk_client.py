@@ -72,7 +72,7 @@ class DeskClient:
             if isinstance(message, messages.Settled):
                 if not (charge := self._charges.pop(message.id)).done():
                     charge.set_result(message.charge)
-            elif isinstance(message, messages.Dispatched | messages.Refused):
+            elif isinstance(message, Verdict):
                 # A client may have left while its request waited.
                 if (verdict := self._verdicts.get(message.id)) and not verdict.done():
                     verdict.set_result(message)

@@ -3,8 +3,8 @@ the relay. Closing a connection is how an engine is told to stop generating."""
 
 import asyncio
 import contextlib
-import os
 import re
+import time
 from collections.abc import Callable
 from typing import Protocol, cast
 
@@ -120,7 +120,7 @@ class EngineConnection(asyncio.Protocol):
             if self.lane is not None:
                 self.lane.hand_to(self._descriptor, self)
 
-    def on_read(self, data: bytes) -> None:
+    def on_read(self, data: bytes, now: float) -> None:
         """Empty when the connection has ended."""
         self.leave_shortcut()
         if not data:
@@ -144,7 +144,7 @@ class EngineConnection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
-        if writer := (self._in_shortcut or self).on_read(data):
+        if writer := (self._in_shortcut or self).on_read(data, time.monotonic()):
             writer.write()
 
     def _parse(self, data: bytes) -> None:
@@ -196,12 +196,13 @@ class Engines:
         self._looks: dict[str, asyncio.Task[bool]] = {}
 
     async def connect(self, address: str) -> EngineConnection:
-        loop, idle = asyncio.get_running_loop(), self._idle.get(address)
+        idle = self._idle.get(address)
         while idle:
             connection = idle.pop()
-            if not connection.closed and loop.time() - connection.idle_since < _IDLE_SECONDS:
+            if not connection.closed and time.monotonic() - connection.idle_since < _IDLE_SECONDS:
                 return connection
             connection.close()
+        loop = asyncio.get_running_loop()
         _, made = await loop.create_unix_connection(lambda: EngineConnection(address), address)
         return made
 
@@ -209,7 +210,7 @@ class Engines:
         connection.leave_shortcut()
         connection.listener = connection.shortcut = None
         if connection.reusable:
-            connection.idle_since = asyncio.get_running_loop().time()
+            connection.idle_since = time.monotonic()
             self._idle.setdefault(connection.address, []).append(connection)
         else:
             connection.close()

@@ -17,12 +17,11 @@ _TEXT = {"type": "text"}
 def check_features(request: Request, manifest: Manifest, tenant: TenantEntry) -> None:
     _check_task(request, manifest, tenant)
     passed = request.passed
-    needs = {
-        "tools": ("tools", "tools" in passed),
-        "response_format": ("schemas", passed.get("response_format", _TEXT)["type"] != "text"),
-        "reasoning_effort": ("reasoning", passed.get("reasoning_effort", "none") != "none"),
-    }
-    for field, (capability, used) in needs.items():
+    for field, capability, used in (
+        ("tools", "tools", "tools" in passed),
+        ("response_format", "schemas", passed.get("response_format", _TEXT)["type"] != "text"),
+        ("reasoning_effort", "reasoning", passed.get("reasoning_effort", "none") != "none"),
+    ):
         if used and capability not in manifest.capabilities:
             message = f"This model does not support {capability}. Remove '{field}'."
             raise api_error("unsupported_feature", message, field)

@@ -3,6 +3,7 @@
 import logging
 import os
 import select
+import time
 from typing import Protocol
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ class Writer(Protocol):
 
 
 class Reader(Protocol):
-    def on_read(self, data: bytes) -> Writer | None:
+    def on_read(self, data: bytes, now: float) -> Writer | None:
         """Gives what is to be called for its client to get the result. Empty: the socket ended."""
 
     def leave_lane(self) -> None:
@@ -63,15 +64,16 @@ class Lane:
             reads.append((readers[descriptor], data))
             if events != select.EPOLLIN or len(data) == MOST_READ:
                 unfinished.append(descriptor)
+        now = time.monotonic()
         for reader, data in reads:
             assert reader is not None
             try:
-                if writer := reader.on_read(data):
+                if writer := reader.on_read(data, now):
                     writers.append(writer)
             except Exception:
                 # What was read for the others must not be lost with it.
                 log.exception("A stream could not be relayed.")
-                reader.on_read(b"")
+                reader.on_read(b"", now)
         for writer in writers:
             writer.write()
         for descriptor in unfinished:

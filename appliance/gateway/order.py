@@ -69,19 +69,19 @@ class OrderTaker:
         folders = {offer.versions[pool.model_id].folder for pool in offer.whole.pools}
         self._counters = {folder: self._counter(folder) for folder in folders}
 
-    async def take(
+    def take(
         self,
         holder: Holder,
         dialect: Dialect,
         body: bytes,
         conversation_id: bytes | None,
         target: Target | None = None,
-    ) -> Order:
+    ) -> Awaitable[Order]:
         """`target` overrules the name that the request gives."""
         intake = Intake(holder, body, self._rules[holder.tenant.lenient])
-        take = partial(self._take, intake, dialect, conversation_id, target)
-        small = len(body) <= _LARGEST_WITHOUT_TURN
-        return await (take() if small else self._in_turn(holder, take))
+        if len(body) <= _LARGEST_WITHOUT_TURN:
+            return self._take(intake, dialect, conversation_id, target)
+        return self._in_turn(holder, partial(self._take, intake, dialect, conversation_id, target))
 
     async def count(self, holder: Holder, dialect: Dialect, body: bytes) -> int:
         """Also of a prompt that is too long to serve."""
@@ -130,7 +130,7 @@ class OrderTaker:
         resolved = resolve(self._catalog.offer, holder, request.model, conversation)
         if resolved.model.disabled:
             raise ApiError(MODEL_DISABLED)
-        if request.n > (most := self._tightest("max_n", holder, request.n)):
+        if request.n > 1 and request.n > (most := self._tightest("max_n", holder, request.n)):
             raise api_error("invalid_value", f"'n' is limited to {most} here (max_n).", "n")
         refusals = []
         for target in resolved.targets:
@@ -169,9 +169,10 @@ class OrderTaker:
         )
 
     async def _measure(self, request: Request, target: Target, salt: str) -> Measures:
-        counter = await self._loaded(target.version.folder)
-        work = partial(measure, counter, request, f"{salt}|{target.engine_name}")
-        return await asyncio.to_thread(work) if request.size > LARGEST_INLINE else work()
+        counter, secret = await self._loaded(target.version.folder), f"{salt}|{target.engine_name}"
+        if request.size > LARGEST_INLINE:
+            return await asyncio.to_thread(measure, counter, request, secret)
+        return measure(counter, request, secret)
 
     def _tightest(self, limit: str, holder: Holder, otherwise: int) -> int:
         tenant: int | None = getattr(self._catalog.tenant_limits[holder.tenant.id], limit)

@@ -6,7 +6,6 @@ to itself until they are asked for.
 """
 
 import os
-import time
 from typing import Protocol
 
 import msgspec
@@ -84,9 +83,9 @@ class TextRun:
     def leave_lane(self) -> None:
         self._connection.leave_lane()
 
-    def on_read(self, data: bytes) -> "TextRun | None":
+    def on_read(self, data: bytes, now: float) -> "TextRun | None":
         if not (batch := read_plain(data)):
-            self._connection.on_read(data)
+            self._connection.on_read(data, now)
             return None
         last, template = batch[-1], self._template
         try:
@@ -97,7 +96,7 @@ class TextRun:
         except Exception as error:
             self._owner.give_up(error)
             return None
-        usage, now = last.usage, time.monotonic()
+        usage = last.usage
         if self._socket is None or not frames:
             self.catch_up()
             self._owner.note_text(usage.prompt_tokens, usage.completion_tokens, now, frames)

@@ -138,17 +138,9 @@ class Worker:
             await self._refuse(holder, dialect, reply, INTERNAL_ERROR, counted=errand is None)
         else:
             reply.headers += version_headers(order.target) + ignored_header(order.request.dropped)
+            shadow = None if errand or order.shadow is None else self._shadow_of(order)
             await self._exchange(
-                Exchange(
-                    order,
-                    dialect,
-                    reply,
-                    self._post,
-                    started,
-                    total_seconds,
-                    errand,
-                    None if errand else self._shadow_of(order),
-                )
+                Exchange(order, dialect, reply, self._post, started, total_seconds, errand, shadow)
             )
         finally:
             self._bodies.release(reply.request_id)
@@ -162,9 +154,9 @@ class Worker:
         finally:
             self._bodies.release(reply.request_id)
 
-    async def _body(self, holder: Holder, reply: Reply) -> bytes:
+    def _body(self, holder: Holder, reply: Reply) -> Awaitable[bytes]:
         seconds = self.settings.deadlines.body_seconds
-        return await self._bodies.read(reply, holder.tenant.id, seconds)
+        return self._bodies.read(reply, holder.tenant.id, seconds)
 
     async def _take_order(
         self, holder: Holder, dialect: Dialect, reply: Reply, errand: Errand | None
@@ -194,10 +186,8 @@ class Worker:
         await reply.let_proxy_finish(self.settings.gateway.max_body_bytes)
         await dialect.fail(reply, fault)
 
-    def _shadow_of(self, order: Order) -> Callable[[], None] | None:
+    def _shadow_of(self, order: Order) -> Callable[[], None]:
         """With a copy of the request, since the original forgets its prompt."""
-        if order.shadow is None:
-            return None
         return partial(self._start_shadow, order, copy.copy(order.request))
 
     def _start_shadow(self, order: Order, request: Request) -> None:
@@ -238,7 +228,7 @@ class Worker:
                         exchange.check_deadlines(now)
                 if tick == _TICKS_A_REPORT - 1 or len(self._exchanges) < _CROWD:
                     self._take_pace(now, in_burst=False)
-            self._engines.close_idle(asyncio.get_running_loop().time())
+            self._engines.close_idle(now)
             self._report()
 
     def _take_pace(self, now: float, *, in_burst: bool) -> None:

@@ -15,6 +15,9 @@ class Endpoint(Enum):
     TEXT = "/v1/completions"
     EMBED = "/v1/embeddings"
 
+    # Enum's own is written in Python, and each request looks up several tables.
+    __hash__ = object.__hash__
+
 
 MAX_SEQUENCES = 256
 MAX_FIELDS = 128

@@ -15,6 +15,8 @@ _TOP_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _ANYTHING = msgspec.json.Decoder(float_hook=len)
 _MOST_VALUES = 50_000
+_NULL = msgspec.Raw(b"null")
+_BOUNDED = frozenset({*field_policy.MAX_BYTES, *field_policy.MAX_ITEMS})
 _OPENS_CONTAINER = frozenset(b"[{")
 
 
@@ -76,10 +78,11 @@ class FieldReader:
             decoder = self._decoders.get(name)
             if decoder is None and field_policy.is_reserved(name):
                 raise reserved_field(name)
-            if len(raw) == 4 and bytes(raw) == b"null":
+            if raw == _NULL:
                 continue
             try:
-                _check_size(name, raw)
+                if name in _BOUNDED:
+                    _check_size(name, raw)
                 if memoryview(raw)[0] in _OPENS_CONTAINER and _is_worth_a_look(name, raw):
                     check_inside(name, _ANYTHING.decode(raw), self._own_data)
                 if decoder is not None:

@@ -14,6 +14,7 @@ OWN_DATA = frozenset(
 )
 # Labels that are never forwarded. Clients often file them under everyday words.
 _LABELS = frozenset({"metadata", "client_metadata"})
+_COMMONEST = frozenset({"role", "content", "type", "text", "include_usage"}) - field_policy.RESERVED
 
 
 def reserved_field(name: str) -> ApiError:
@@ -27,14 +28,14 @@ def check_inside(field: str, value: object, own_data: Container[str] = OWN_DATA)
     named: list[Any] = [value]
     free: list[Any] = []
     for _ in range(field_policy.MAX_DEPTH):
-        free = [inner for outer in free for inner in _containers_in(outer)]
+        free = free and [inner for outer in free for inner in _containers_in(outer)]
         outers, named = named, []
         for outer in outers:
             if type(outer) is not dict:
                 named += _containers_in(outer)
                 continue
             for key, inner in outer.items():
-                if is_reserved(key):
+                if key not in _COMMONEST and is_reserved(key):
                     raise reserved_field(f"{field}.{key}")
                 if type(inner) is dict or type(inner) is list:
                     (free if key in own_data else named).append(inner)

@@ -195,7 +195,7 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+":
-            if isinstance(total := left + right, str | list | tuple):
+            if isinstance(total := left + right, (str, list, tuple)) and len(total) > _LARGE:
                 _allow(len(total))
             return total
         if isinstance(left, int) and isinstance(right, int):

@@ -39,7 +39,9 @@ class Keeper(Protocol):
 
     app: App
     http2_socket: str
-    tasks: set[asyncio.Task[None]]
+    loop: asyncio.AbstractEventLoop
+    server: tuple[str, int]
+    tasks: dict[object, asyncio.Task[None]]
 
     def joined(self, connection: "Connection") -> None: ...
     def waits(self, connection: "Connection") -> None: ...
@@ -74,8 +76,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         # A client that has reset its connection already has no address.
         client = transport.get_extra_info("peername") or ("", 0)
-        server = transport.get_extra_info("sockname") or ("", 0)
-        self._reader = Reader(self, {**_SCOPE, "client": client[:2], "server": server[:2]})
+        self._reader = Reader(self, {**_SCOPE, "client": client[:2], "server": self._keeper.server})
         self._keeper.joined(self)
 
     def data_received(self, data: bytes) -> None:
@@ -139,7 +140,7 @@ class Connection(asyncio.Protocol):
         if call is None and calls and self._has_room is None:
             call = self._call = calls.popleft()
             self._keeper.works(self)
-            self._keeper.tasks.add(asyncio.create_task(self._answer(call)))
+            self._keeper.tasks[call] = self._keeper.loop.create_task(self._answer(call))
         if self._unreadable and not (call.received if call else calls):
             return self._give_up(self._unreadable)
         return self.read_if_wanted()
@@ -165,7 +166,7 @@ class Connection(asyncio.Protocol):
         except Exception:
             log.exception("A request failed.")
         finally:
-            self._keeper.tasks.discard(cast(Any, asyncio.current_task()))
+            del self._keeper.tasks[call]
             if call is self._call:
                 self._give_up(500)
 
@@ -187,8 +188,8 @@ class Connection(asyncio.Protocol):
     def _hand_to_granian(self, data: bytes) -> None:
         tasks, path = self._keeper.tasks, self._keeper.http2_socket
         self.connection_lost(None)
-        tasks.add(task := http2.pipe(self._transport, data, path))
-        task.add_done_callback(tasks.discard)
+        task = tasks[self] = http2.pipe(self._transport, data, path)
+        task.add_done_callback(lambda _: tasks.pop(self))
 
     def _wake_writer(self) -> None:
         has_room, self._has_room = self._has_room, None

@@ -17,11 +17,13 @@ _SWEEP_SECONDS = 1.0
 
 class Front:
     app: App
+    loop: asyncio.AbstractEventLoop
 
     def __init__(self, listener: socket.socket, http2_socket: str) -> None:
         self._listener = listener
         self.http2_socket = http2_socket
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.server: tuple[str, int] = listener.getsockname()[:2]
+        self.tasks: dict[object, asyncio.Task[None]] = {}
         self._server: asyncio.Server | None = None
         self._connections: set[Connection] = set()
         # Since when, with the oldest first.
@@ -29,9 +31,9 @@ class Front:
         self._none_left = asyncio.Event()
 
     async def open(self, app: App) -> None:
-        self.app, loop = app, asyncio.get_running_loop()
+        self.app, self.loop = app, asyncio.get_running_loop()
         listener = self._listener.dup()
-        self._server = await loop.create_server(
+        self._server = await self.loop.create_server(
             lambda: Connection(self), sock=listener, backlog=BACKLOG
         )
         self._sweep()
@@ -47,7 +49,7 @@ class Front:
             for connection in [*self._connections]:
                 connection.close()
             if self.tasks:
-                await asyncio.wait(self.tasks)
+                await asyncio.wait([*self.tasks.values()])
             else:
                 self._none_left.clear()
                 await self._none_left.wait()
@@ -71,7 +73,7 @@ class Front:
             self._none_left.set()
 
     def _sweep(self) -> None:
-        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+        self.loop.call_later(_SWEEP_SECONDS, self._sweep)
         too_old = time.monotonic() - _WAIT_SECONDS
         while self._waiting and next(iter(self._waiting.values())) < too_old:
             self._close_oldest()

@@ -103,11 +103,12 @@ class Reader:
         else:
             url = httptools.parse_url(target)
             path, query = url.path or b"/", url.query or b""
+        text = path.decode(errors="replace")
         scope = {
             **self._shared,
             "http_version": version,
             "method": parser.get_method().decode(),
-            "path": unquote(path.decode(errors="replace")),
+            "path": unquote(text) if "%" in text else text,
             "raw_path": path,
             "query_string": query,
             "headers": headers,
