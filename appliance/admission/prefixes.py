@@ -21,10 +21,10 @@ def prefix_hashes(token_ids: Sequence[int], key: bytes) -> bytes:
     if len(key) > blake2b.MAX_KEY_SIZE:
         key = blake2b(key).digest()
     chain = blake2b(key=key, digest_size=HASH_BYTES, person=b"prefix-index")
-    hashes = []
+    hashes, is_packed = [], isinstance(token_ids, array) and token_ids.typecode == "I"
     for start in range(0, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
         block = token_ids[start : start + BLOCK_TOKENS]
-        chain.update(block if isinstance(block, array) else _pack_block(*block))
+        chain.update(block if is_packed else _pack_block(*block))  # type: ignore[arg-type]
         hashes.append(chain.digest())
     return b"".join(hashes)
 

@@ -35,7 +35,7 @@ async def _next_order(worker: Worker) -> Run:
     loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "orders")
     store = await loop.run_in_executor(thread, Store, worker.home.store)
     try:
-        while (run := await loop.run_in_executor(thread, runs.unfinished, store)) is None:
+        while (run := await loop.run_in_executor(thread, runs.unfinished, store)) is None:  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_SECONDS)
         return run
     finally:

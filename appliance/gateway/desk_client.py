@@ -1,4 +1,6 @@
-"""A worker's line to the desk. Messages of one turn of the event loop leave as one batch."""
+"""A worker's line to the desk. A commit costs as much as three requests, so messages go in
+batches.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -15,6 +17,9 @@ from appliance.protocol.errors import GATEWAY_RESTARTING, ApiError
 Notice = messages.Cut | messages.Barred | messages.Unbarred | messages.Retiring | CatalogUpdate
 Verdict = messages.Dispatched | messages.Refused
 
+# Of the event loop. A request takes two from its socket to its message.
+_QUIET_TURNS, _MOST_TURNS = 3, 12
+_ENOUGH = 16
 _decode = msgspec.msgpack.Decoder(list[messages.ToWorker]).decode
 
 
@@ -47,9 +52,9 @@ class DeskClient:
         """None when the desk died first. The next one settles the request, if it is still open."""
         if self.lost:
             return None
-        charge = self._charges[message.id] = self._loop.create_future()
+        self._charges[message.id] = self._loop.create_future()
         self.send(message, patience)
-        return await charge
+        return await self._charges[message.id]
 
     def send(self, message: messages.ToDesk, patience: float = 0) -> None:
         """For up to `patience` seconds it waits for another message, to share its commit."""
@@ -58,7 +63,16 @@ class DeskClient:
             self._timer = self._timer or self._loop.call_later(patience, self._flush)
         elif not self._is_due:
             self._is_due = True
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._flush_once_quiet, 1, _QUIET_TURNS, _MOST_TURNS)
+
+    def _flush_once_quiet(self, seen: int, quiet_turns: int, turns: int) -> None:
+        """Requests that have come already join the batch. None is waited for."""
+        if len(self._outgoing) != seen:
+            seen, quiet_turns = len(self._outgoing), _QUIET_TURNS
+        if quiet_turns and turns and seen < _ENOUGH:
+            self._loop.call_soon(self._flush_once_quiet, seen, quiet_turns - 1, turns - 1)
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         if self._timer is not None:

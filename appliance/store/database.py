@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -42,7 +42,7 @@ def _raise_if_the_stores(error: BaseException | None) -> None:
         raise StoreUnavailable(f"The store {cause}.") from error
 
 
-class Transaction:
+class _Transaction:
     """A class, since the desk makes one for each commit, and generators cost it far more."""
 
     __slots__ = ("_begin", "_is_own", "_store")
@@ -101,16 +101,16 @@ class Store:
     def close(self) -> None:
         self.connection.close()
 
-    def write(self) -> Transaction:
+    def write(self) -> AbstractContextManager[None]:
         """Takes the write lock, which the desk needs too: keep the block under 10 ms.
 
         Inside another `write` it joins that transaction.
         """
-        return Transaction(self, "BEGIN IMMEDIATE")
+        return _Transaction(self, "BEGIN IMMEDIATE")
 
-    def read(self) -> Transaction:
+    def read(self) -> AbstractContextManager[None]:
         """Every query in the block sees the same moment."""
-        return Transaction(self, "BEGIN")
+        return _Transaction(self, "BEGIN")
 
     def execute(self, sql: str, params: Params = ()) -> sqlite3.Cursor:
         try:

@@ -16,7 +16,7 @@ def test_hashes_cover_whole_blocks_and_all_that_came_before():
     hashes = prefix_hashes(tokens, b"k")
     assert len(hashes) == 3 * HASH_BYTES
     assert prefix_hashes(tokens[:-1], b"k") == hashes[: 2 * HASH_BYTES]
-    assert prefix_hashes(array("q", tokens), b"k") == hashes
+    assert {prefix_hashes(array(kind, tokens), b"k") for kind in "qI"} == {hashes}
     assert prefix_hashes(tokens[: BLOCK_TOKENS - 1], b"k") == b""
     for other in (prefix_hashes([7, *tokens[1:]], b"k"), prefix_hashes(tokens, b"k" * 100)):
         assert not set(array("Q", other)) & set(array("Q", hashes))

@@ -1,6 +1,8 @@
 import asyncio
 import json
 import os
+import socket
+from contextlib import ExitStack
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -18,7 +20,9 @@ from appliance.gateway.dialects.openai import OpenAiDialect
 from appliance.gateway.engine_client import ConnectionCut, Engines
 from appliance.gateway.errands import CapturedReply
 from appliance.gateway.exchange import Exchange, Post
-from appliance.gateway.gathering import Gatherer, Lane, Pace, interval_for, window_for
+from appliance.gateway.gathering import Gatherer, interval_for, window_for
+from appliance.gateway.lanes import MOST_READ, Lane
+from appliance.gateway.pacing import Pace
 from appliance.host.settings import Settings
 from appliance.protocol.field_policy import Endpoint
 from appliance.protocol.fields import FieldRules
@@ -41,10 +45,28 @@ def test_an_interval_holds_no_token_for_longer_than_the_window():
 
 def pace_of(engine, streams):
     """Each makes 50 tokens in a second."""
-    pace = Pace(1)
-    pace.tokens = pace.made[engine] = 50 * streams
-    pace.sequences[engine] = streams
+    pace = Pace()
+    pace.add(engine, streams, 50 * streams, 1)
     return pace
+
+
+def test_two_frames_that_came_close_tell_nothing_of_the_pace():
+    pace = Pace()
+    pace.add("engine", 1, 1, 0.0001)
+    assert (pace.gaps(), pace.tokens_a_second()) == ({}, 0)
+
+
+def test_a_look_in_a_burst_widens_the_window_and_never_narrows_it():
+    async def run():
+        gatherer = Gatherer(0.05)
+        gatherer.foresee(pace_of("engine", 99))
+        assert (gatherer.window, gatherer.interval("engine")) == (0.05, 3)
+        gatherer.foresee(Pace())
+        assert (gatherer.window, gatherer.interval("engine")) == (0.05, 3)
+        gatherer.follow(Pace())
+        assert (gatherer.window, gatherer.interval("engine")) == (0, 1)
+
+    uvloop.run(run())
 
 
 async def relayed(address, pace, **fields):
@@ -74,7 +96,7 @@ async def relayed(address, pace, **fields):
         await Exchange(order, dialect, reply, post, 0, 60).run()
     events = [json.loads(line[6:]) for line in reply.body.splitlines() if b"{" in line]
     text = "".join(each["delta"].get("content", "") for e in events for each in e["choices"])
-    return asked[0], text, desk.finish.call_args.args[0]
+    return asked[0], text, desk.finish.call_args.args, events
 
 
 TOOLS = {"tools": [{"type": "function", "function": {"name": "look"}}]}
@@ -87,10 +109,46 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "look"}}]}
 )
 def test_a_busy_worker_asks_for_fewer_frames(home, engine, streams, fields, interval):
     pace = pace_of(str(home.sockets / engine), streams)
-    asked, text, finish = uvloop.run(relayed(str(home.sockets / "ours"), pace, **fields))
+    asked, text, (finish, _), _ = uvloop.run(relayed(str(home.sockets / "ours"), pace, **fields))
     assert asked.get("stream_interval") == interval
     assert text == mock.expected_text(10)
     assert (finish.ending.outcome, finish.counts.completion) == ("completed", 10)
+
+
+@pytest.mark.parametrize(("streams", "patience"), [(99, 0.025), (9, 0)], ids=["busy", "quiet"])
+def test_an_ending_that_waits_for_others_holds_no_text(home, streams, patience):
+    address = str(home.sockets / "ours")
+    *_, (_, waited), events = uvloop.run(relayed(address, pace_of(address, streams), seed=20))
+    *_, last = (choice for event in events for choice in event["choices"])
+    assert (waited, last["finish_reason"]) == (patience, "length")
+    assert bool(last["delta"]) == (not patience)
+
+
+def read_once(*sent, hangs_up=False):
+    """The reader of each socket, after one beat. The first one fails."""
+    lane, readers = Lane(), [Mock(**{"on_read.return_value": None}) for _ in sent]
+    readers[0].on_read.side_effect = [ValueError, None]
+    with ExitStack() as stack:
+        for data, reader in zip(sent, readers, strict=True):
+            ours, engine = map(stack.enter_context, socket.socketpair())
+            lane.add(ours.fileno(), reader)
+            engine.sendall(data)
+            if hangs_up:
+                engine.close()
+        lane.read()
+    return readers
+
+
+def test_a_stream_that_fails_is_ended_and_costs_the_others_nothing():
+    failed, other = read_once(b"a", b"b")
+    assert [call.args[0] for call in failed.on_read.call_args_list] == [b"a", b""]
+    assert [call.args[0] for call in other.on_read.call_args_list] == [b"b"]
+
+
+def test_a_socket_that_one_read_does_not_empty_goes_back_to_the_event_loop():
+    _, little, much = read_once(b"a", b"b", bytes(MOST_READ + 1))
+    _, ended = read_once(b"a", b"b", hangs_up=True)
+    assert [each.leave_lane.call_count for each in (little, much, ended)] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("ending", [b"0\r\n\r\n", b""])

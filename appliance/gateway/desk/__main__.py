@@ -25,7 +25,6 @@ from appliance.gateway.collector import calm_collector
 from appliance.gateway.desk.desk import Desk, Joined, Left
 from appliance.gateway.desk.moment import Moment
 from appliance.gateway.desk.reports import Identity
-from appliance.gateway.desk.rush import Rush
 from appliance.gateway.link import Link
 from appliance.gateway.messages import ToDesk
 from appliance.host.home import Home
@@ -59,7 +58,6 @@ class _Server:
         self._standing_by, self._called = True, False
         self._loop = asyncio.get_running_loop()
         self._links: dict[int, Link[ToDesk]] = {}
-        self._rush = Rush()
         self._numbers = itertools.count(1)
         self._inbox: list[tuple[int, ToDesk | Joined | Left]] = []
 
@@ -76,9 +74,7 @@ class _Server:
         print("ready", flush=True)
         while not orphaned.is_set():
             await asyncio.sleep(_TICK_SECONDS)
-            # Messages that wait have a step of their own coming.
-            if not self._inbox or self._standing_by:
-                self._step()
+            self._step()
         self._loop.remove_reader(sys.stdin.fileno())
         server.close()
         await self._settle_the_rest()
@@ -141,12 +137,9 @@ class _Server:
 
     def _post(self, worker: int, batch: Sequence[ToDesk | Joined | Left]) -> None:
         if worker in self._links:
-            now, waiting = time.monotonic(), len(self._inbox)
-            if not waiting:
-                self._loop.call_later(self._rush.seconds_to_wait(now), self._step)
+            if not self._inbox:
+                self._loop.call_soon(self._step)
             self._inbox += [(worker, message) for message in batch]
-            open_requests = self._desk.open_requests
-            self._rush.note(now, len(batch), waiting=waiting, open_requests=open_requests)
 
     def _step(self) -> None:
         inbox, self._inbox = self._inbox, []

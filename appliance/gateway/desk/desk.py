@@ -77,10 +77,6 @@ class Desk:
     def pending_settlements(self) -> int:
         return self._books.pending_settlements
 
-    @property
-    def open_requests(self) -> int:
-        return len(self._clerk.tickets)
-
     def step(self, now: Moment, inbox: Inbox) -> Outbox:
         # An admission reads the balance under the write lock. Nothing else needs it to decide.
         admissions = [message.id for _, message in inbox if isinstance(message, messages.Admit)]

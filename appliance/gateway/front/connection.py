@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 
 from appliance.gateway.front import heads, http2
 from appliance.gateway.front.call import Call
-from appliance.gateway.front.reader import MOST_HEAD_BYTES, MOST_HEADERS, Reader, Unreadable
+from appliance.gateway.front.reader import Reader, Unreadable
 from appliance.gateway.headers import id_headers
 from appliance.gateway.reply import DIRECT, SENT
 from appliance.gateway.request_ids import new_request_id
@@ -17,15 +17,6 @@ from appliance.protocol.errors import INTERNAL_ERROR, Fault
 
 log = logging.getLogger(__name__)
 
-# Of requests that a client sends ahead. It is to send the rest again, on a new connection.
-_MOST_AHEAD = 32
-_FAULTS = {
-    400: Fault("invalid_value", "This is not a valid HTTP/1.1 request. This port has no TLS."),
-    431: Fault(
-        "invalid_value", f"Send at most {MOST_HEADERS} headers, and {MOST_HEAD_BYTES} bytes of them."
-    ),
-    500: INTERNAL_ERROR,
-}
 _SCOPE = {
     "type": "http",
     "asgi": {"version": "3.0", "spec_version": "2.3"},
@@ -51,6 +42,7 @@ class Keeper(Protocol):
 
 class Connection(asyncio.Protocol):
     __slots__ = (
+        "__weakref__",
         "_call",
         "_has_room",
         "_is_last",
@@ -69,7 +61,7 @@ class Connection(asyncio.Protocol):
         self._call: Call | None = None
         # Set while the client is behind with its reading.
         self._has_room: asyncio.Event | None = None
-        self._unreadable: int | None = None
+        self._unreadable: tuple[int, Fault] | None = None
         self._reads, self._is_last = True, False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -83,21 +75,16 @@ class Connection(asyncio.Protocol):
         if self._opening is not None:
             data = self._opening = self._opening + data
             if data.startswith(http2.PREFACE):
-                return self._hand_to_granian(data)
+                self._hand_to_granian(data)
+                return
             if http2.PREFACE.startswith(data):
-                return None
+                return
             self._opening = None
-        calls = self._reader.calls
         try:
             self._reader.feed(data)
         except Unreadable as error:
-            self._unreadable = error.status
-        if len(calls) > _MOST_AHEAD:
-            while len(calls) > _MOST_AHEAD:
-                calls.pop()
-            calls[-1].keeps_alive = False
+            self._unreadable = error.args[0], Fault("invalid_value", error.args[1])
         self.move_on()
-        return None
 
     def connection_lost(self, exc: Exception | None) -> None:
         call, self._call = self._call, None
@@ -134,7 +121,8 @@ class Connection(asyncio.Protocol):
         call, calls = self._call, self._reader.calls
         if call is not None and call.answered and call.received:
             if self._is_last or not call.keeps_alive:
-                return self._transport.close()
+                self._transport.close()
+                return
             call = self._call = None
             self._keeper.waits(self)
         if call is None and calls and self._has_room is None:
@@ -142,8 +130,9 @@ class Connection(asyncio.Protocol):
             self._keeper.works(self)
             self._keeper.tasks[call] = self._keeper.loop.create_task(self._answer(call))
         if self._unreadable and not (call.received if call else calls):
-            return self._give_up(self._unreadable)
-        return self.read_if_wanted()
+            self._give_up(*self._unreadable)
+        else:
+            self.read_if_wanted()
 
     def read_if_wanted(self) -> None:
         call = self._call
@@ -168,13 +157,13 @@ class Connection(asyncio.Protocol):
         finally:
             del self._keeper.tasks[call]
             if call is self._call:
-                self._give_up(500)
+                self._give_up(500, INTERNAL_ERROR)
 
-    def _give_up(self, status: int) -> None:
+    def _give_up(self, status: int, fault: Fault) -> None:
         """Says why, unless that would land in the midst of an answer."""
         call, self._call = self._call, None
         if call is None or not call.begun:
-            body = _FAULTS[status].body(request_id := new_request_id())
+            body = fault.body(request_id := new_request_id())
             headers = [
                 (b"content-type", b"application/json"),
                 (b"content-length", b"%d" % len(body)),

@@ -10,13 +10,17 @@ from appliance.gateway.front.call import Call, Wire
 from appliance.gateway.headers import Headers
 
 # Both are Granian's too.
-MOST_HEAD_BYTES, MOST_HEADERS = 408 * 1024, 100
+_MOST_HEAD_BYTES, _MOST_HEADERS = 408 * 1024, 100
+# Of requests that a client sends before it has its answers.
+_MOST_AHEAD = 128
 _FRAMING = (b"content-length", b"transfer-encoding")
+_NOT_HTTP = 400, "This is not a valid HTTP/1.1 request. If it was TLS: this port has none."
+_TOO_LARGE = 431, f"Send at most {_MOST_HEADERS} headers, and {_MOST_HEAD_BYTES} bytes of them."
+_TOO_FAR_AHEAD = 400, f"Send at most {_MOST_AHEAD} requests ahead on one connection."
 
 
 class Unreadable(Exception):
-    def __init__(self, status: int) -> None:
-        self.status = status
+    """Its arguments are a status and a message."""
 
 
 class Reader:
@@ -52,10 +56,10 @@ class Reader:
                 data = self._feed_up_to_upgrade(data)
         except httptools.HttpParserError as error:
             cause = error.__context__
-            raise Unreadable(cause.status if isinstance(cause, Unreadable) else 400) from None
+            raise Unreadable(*cause.args if isinstance(cause, Unreadable) else _NOT_HTTP) from None
         # The parser gathers a header, or a trailer, before it shows any of it.
-        if self._since_progress > MOST_HEAD_BYTES:
-            raise Unreadable(431)
+        if self._since_progress > _MOST_HEAD_BYTES:
+            raise Unreadable(*_TOO_LARGE)
 
     def close(self) -> None:
         """These refer back to us, and the collector seldom runs."""
@@ -86,18 +90,20 @@ class Reader:
         if self._call is None:
             self._headers.append((name.lower(), value.rstrip(b" \t")))
             self._size += len(value)
-            if len(self._headers) > MOST_HEADERS:
-                raise Unreadable(431)
+            if len(self._headers) > _MOST_HEADERS:
+                raise Unreadable(*_TOO_LARGE)
 
     def on_headers_complete(self) -> None:
         if self._call is not None:
             return
         parser, target, headers = self._parser, self._target, self._headers
-        if self._size + len(target) > MOST_HEAD_BYTES:
-            raise Unreadable(431)
+        if self._size + len(target) > _MOST_HEAD_BYTES:
+            raise Unreadable(*_TOO_LARGE)
         self._target, self._headers, self._size, self._since_progress = b"", [], 0, 0
         if (version := parser.get_http_version()) not in ("1.1", "1.0"):
-            raise Unreadable(400)
+            raise Unreadable(*_NOT_HTTP)
+        if len(self.calls) >= _MOST_AHEAD:
+            raise Unreadable(*_TOO_FAR_AHEAD)
         if target[:1] == b"/" and b"#" not in target:
             path, _, query = target.partition(b"?")
         else:
