@@ -17,15 +17,18 @@ from pathlib import Path
 from statistics import median
 
 from appliance.benchmark import loads, survey
+from appliance.benchmark.client import TlsPort
 from appliance.benchmark.figures import Figure, report
 from appliance.benchmark.loads import Load, Subject
 from appliance.benchmark.mock_engine import GAP_MS
 from appliance.benchmark.scratch import MODEL, scratch_gateway
 from appliance.benchmark.servers import allow_many_connections, mock_engine
 from appliance.gateway.gathering import interval_for
+from appliance.gateway.patterns import compiled
 from appliance.host.settings import GatewaySettings
 from bench import desk_cost, relay_peers, start_up
 from bench.relay_nginx import nginx_version
+from tests.support.certificates import TLS_SETTINGS, write_certificate
 
 Measures = dict[str, Callable[[], float]]
 
@@ -77,7 +80,7 @@ def _tokens(rounds: Rounds, all_: dict[str, Subject]) -> Iterator[Figure]:
     yield rounds.run("CPU µs a token, 200 streams", steady)
     yield rounds.ratio("batching off", "vllm-router", 1.6)
     peers = "nginx", "vllm-router", "nginx+interval", "vllm-router+interval"
-    crowded = _cpu(loads.CROWDED, all_, "gateway", *peers)
+    crowded = _cpu(loads.CROWDED, all_, "gateway", *peers, "with TLS")
     crowded |= _cpu(_FEW_STREAMS, all_, "LiteLLM")
     yield rounds.run("CPU µs a token, 1,000 streams (LiteLLM: 10)", crowded)
     yield rounds.ratio("gateway", "nginx", 1.0)
@@ -95,7 +98,7 @@ def _tokens(rounds: Rounds, all_: dict[str, Subject]) -> Iterator[Figure]:
 
 def _requests(rounds: Rounds, all_: dict[str, Subject], capped_key: str) -> Iterator[Figure]:
     ours, engine = all_["gateway"], all_["the engine"]
-    short = _cpu(loads.SHORT, all_, "gateway", "nginx", "vllm-router")
+    short = _cpu(loads.SHORT, all_, "gateway", "vllm-router", "nginx", "with TLS")
     short |= _cpu(_FEW_SHORT, all_, "LiteLLM")
     short["refused"] = partial(ours.cpu_us_a_refusal, capped_key, 429)
     yield rounds.run("CPU µs a short request", short)
@@ -121,11 +124,16 @@ def _beside_peers(folder: Path, rounds: Rounds) -> Iterator[Figure]:
     with ExitStack() as stack:
         start = stack.enter_context
         engine, sparse = start(mock_engine(folder)), start(mock_engine(folder, _INTERVAL))
+        (folder / "tls").mkdir(mode=0o700)
+        write_certificate(folder / "tls")
+        with_tls = f"[network]\n{TLS_SETTINGS}"
         gateways = {
+            "with TLS": start(scratch_gateway(folder / "tls", engine.socket, with_tls)),
             "gateway": start(scratch_gateway(folder / "a", engine.socket)),
             "batching off": start(scratch_gateway(folder / "b", engine.socket, "window_ms = 0")),
         }
         subjects = {name: Subject(g.port, g.pid, g.key, MODEL) for name, g in gateways.items()}
+        subjects["with TLS"].address = TlsPort(gateways["with TLS"].port)
         subjects["the engine"] = Subject(engine.socket, engine.pid, "", MODEL)
         subjects["nginx"] = start(relay_peers.nginx_peer(folder, engine))
         subjects["nginx+interval"] = start(relay_peers.nginx_peer(folder, sparse))
@@ -164,6 +172,7 @@ def main() -> int:
     if allow_many_connections() < 2 * loads.HELD_OPEN.at_once:
         sys.exit("This needs 20,000 open files. Raise the hard limit: ulimit -Hn 65536")
     title = f"Beside {nginx_version()}: median (range) of {arguments.rounds} rounds"
+    title += "" if compiled else ", WITHOUT the compiled loop"
     with tempfile.TemporaryDirectory(prefix="relay-") as name:
         folders = (Path(tempfile.mkdtemp(dir=name)) for _ in range(4))
         parts = {

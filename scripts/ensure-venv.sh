@@ -1,6 +1,7 @@
 # Sourced by ./tokenbooth and ./check, which set $root. Costs nothing once .venv is current.
 ensure_venv() {
     if [ -x "$root/.venv/bin/python" ] && cmp -s "$root/$1" "$root/.venv/$1" &&
+        cmp -s "$root/appliance/gateway/_beat.c" "$root/.venv/_beat.c" &&
         read -r made_for < "$root/.venv/made-for" && [ "$made_for" = "$root" ]; then
         return
     fi

@@ -30,6 +30,8 @@ def install(lock: Path) -> None:
     failure = "could not install packages; check the network, the package index and free disk space"
     run(failure, *pip, "--requirement", lock)
     run(failure, *pip, "--editable", ROOT)
+    # That has compiled it. A change to it brings us here again.
+    shutil.copy(ROOT / "appliance/gateway/_beat.c", VENV)
 
 
 def main() -> None:

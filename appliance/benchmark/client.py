@@ -5,6 +5,7 @@ It reaches loopback ports and unix sockets only.
 
 import asyncio
 import re
+import ssl
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,11 @@ import httptools
 import msgspec
 
 Address = int | Path
+
+
+class TlsPort(int):
+    """Of a server of our own, whose certificate is not checked."""
+
 
 _TEXT = re.compile(rb'"(?:content|text)":"[^"]')
 _PATIENCE_SECONDS = 120
@@ -121,6 +127,11 @@ class Client:
         self._address = address
         self._keeps_arrivals = keeps_arrivals
         self._free: list[_Connection] = []
+        self._tls = (
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if isinstance(address, TlsPort) else None
+        )
+        if self._tls:
+            self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
 
     async def ask(self, request: bytes, patience: float = _PATIENCE_SECONDS) -> Answer:
         """After `patience` seconds it hangs up."""
@@ -148,7 +159,8 @@ class Client:
         loop = asyncio.get_running_loop()
         if isinstance(self._address, Path):
             return (await loop.create_unix_connection(_Connection, str(self._address)))[1]
-        return (await loop.create_connection(_Connection, "127.0.0.1", self._address))[1]
+        port = int(self._address)
+        return (await loop.create_connection(_Connection, "127.0.0.1", port, ssl=self._tls))[1]
 
 
 async def open_loop(address: Address, shots: Iterable[Shot], start: float) -> list[Answer]:

@@ -33,6 +33,8 @@ class Shortcut(Reader, Protocol):
 
 
 class EngineConnection(asyncio.Protocol):
+    pattern = None
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.status = 0
@@ -41,7 +43,7 @@ class EngineConnection(asyncio.Protocol):
         # Set while it is read once a window, and not by the event loop.
         self.lane: Lane | None = None
         self._descriptor = -1
-        # While a task waits on `change`, this gets the body instead. False wakes the task.
+        # While a task waits on `change`, this gets the body of a 200. False wakes the task.
         self.listener: Callable[[bytes], bool] | None = None
         self.shortcut: Shortcut | None = None
         self._in_shortcut: Shortcut | None = None
@@ -110,15 +112,18 @@ class EngineConnection(asyncio.Protocol):
     def _enter_shortcut(self) -> None:
         if self.shortcut is not None and not self.closed and self.shortcut.resume():
             self._in_shortcut = self.shortcut
-            if self.lane is not None:
-                self.lane.hand_to(self._descriptor, self.shortcut)
+            self.tell_lane()
 
     def leave_shortcut(self) -> None:
         shortcut, self._in_shortcut = self._in_shortcut, None
         if shortcut is not None:
             shortcut.pause()
-            if self.lane is not None:
-                self.lane.hand_to(self._descriptor, self)
+            self.tell_lane()
+
+    def tell_lane(self) -> None:
+        """Who reads now, and by which pattern."""
+        if self.lane is not None:
+            self.lane.hand_to(self._descriptor, self._in_shortcut or self)
 
     def on_read(self, data: bytes, now: float) -> None:
         """Empty when the connection has ended."""
@@ -154,7 +159,8 @@ class EngineConnection(asyncio.Protocol):
         except httptools.HttpParserError:
             self.close()
         waiter = self._waiter
-        if self.listener and self._body and waiter and not (waiter.done() or self.complete):
+        is_awaited = waiter is not None and not (waiter.done() or self.complete)
+        if self.listener and self._body and is_awaited and self.status == 200:
             body, self._body = self._body, b""
             if not self.listener(body):
                 self.wake()

@@ -4,7 +4,9 @@ import logging
 import os
 import select
 import time
-from typing import Protocol
+from typing import Protocol, cast
+
+from appliance.gateway.patterns import compiled
 
 log = logging.getLogger(__name__)
 
@@ -15,9 +17,14 @@ _WATCHED = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
 
 class Writer(Protocol):
     def write(self) -> None: ...
+    def send_rest(self, rest: bytes) -> None: ...
 
 
 class Reader(Protocol):
+    @property
+    def pattern(self) -> "compiled.Pattern | None":
+        """Reads that fit it are carried without a call. Such a reader is a `Writer` too."""
+
     def on_read(self, data: bytes, now: float) -> Writer | None:
         """Gives what is to be called for its client to get the result. Empty: the socket ended."""
 
@@ -30,41 +37,60 @@ class Lane:
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        # By descriptor. A dict would touch its key as well.
+        # Both by descriptor. A dict would touch its key as well.
         self._readers: list[Reader | None] = []
+        self._patterns: list[compiled.Pattern | None] = []
         self._count = 0
 
     def add(self, descriptor: int, reader: Reader) -> None:
         self._epoll.register(descriptor, _WATCHED)
-        self._readers += [None] * (descriptor + 1 - len(self._readers))
-        self._readers[descriptor] = reader
+        more = [None] * (descriptor + 1 - len(self._readers))
+        self._readers += more
+        self._patterns += more
         self._count += 1
+        self.hand_to(descriptor, reader)
 
     def hand_to(self, descriptor: int, reader: Reader) -> None:
-        self._readers[descriptor] = reader
+        self._readers[descriptor], self._patterns[descriptor] = reader, reader.pattern
 
     def remove(self, descriptor: int) -> None:
-        self._readers[descriptor] = None
+        self._readers[descriptor] = self._patterns[descriptor] = None
         self._count -= 1
         self._epoll.unregister(descriptor)
 
     def read(self) -> None:
-        """All reads, then all wording, then all writes: each keeps its code in the CPU's cache,
-        and a proxy in front of us is woken once."""
         if not self._count:
             return
+        now = time.monotonic()
+        if compiled:
+            ready, unsent = compiled.beat(self._epoll.fileno(), self._count, self._patterns, now)
+            for descriptor, rest in unsent:
+                cast(Writer, self._readers[descriptor]).send_rest(rest)
+        else:
+            ready = [(*event, b"") for event in self._epoll.poll(0, self._count)]
+        if ready:
+            self._carry(ready, now)
+
+    def _carry(self, ready: list[tuple[int, int, bytes]], now: float) -> None:
+        """All reads, then all wording, then all writes: each keeps its code in the CPU's cache,
+        and a proxy in front of us is woken once."""
         readers, reads, writers, unfinished = self._readers, [], [], []
-        for descriptor, events in self._epoll.poll(0, self._count):
+        for descriptor, events, begun in ready:
+            if begun and len(begun) < compiled.MOST_BYTES:
+                reads.append((readers[descriptor], begun))
+                continue
             try:
                 data = os.read(descriptor, MOST_READ)
             except BlockingIOError:
-                continue
+                data = b""
+                if not begun:
+                    continue
             except OSError:
                 data = b""
-            reads.append((readers[descriptor], data))
+            reads.append((readers[descriptor], begun + data))
+            # An end that came after `begun` is an event of its own, on the next beat.
             if events != select.EPOLLIN or len(data) == MOST_READ:
                 unfinished.append(descriptor)
-        now = time.monotonic()
         for reader, data in reads:
             assert reader is not None
             try:

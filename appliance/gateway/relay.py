@@ -104,6 +104,7 @@ class Relay:
         """Most frames never wake this task: the connection hands them to `_pass_on` itself."""
         reader, self._raised = self._reader, None
         reader.reset()
+        connection.listener = self._pass_on
         while True:
             if self._in_flight is not None:
                 wait, self._in_flight = self._in_flight, None
@@ -116,7 +117,6 @@ class Relay:
                 body = await connection.read_all()
                 raise self._error(connection.status, chunks.error_in_body(body))
             if data := connection.take():
-                connection.listener = self._pass_on
                 self._pass_on(data)
             elif connection.complete:
                 raise chunks.BrokenStream

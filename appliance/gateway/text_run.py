@@ -2,7 +2,7 @@
 
 With a thousand streams, each object that a frame touches has left the CPU's cache since the last
 one, and that is most of its cost. So this one object reads, words and writes, and keeps the counts
-to itself until they are asked for.
+to itself until they are asked for. In a lane, it leaves even that to the compiled beat.
 """
 
 import os
@@ -10,12 +10,15 @@ from typing import Protocol
 
 import msgspec
 
+from appliance.gateway import patterns
 from appliance.gateway.dialects.base import Dialect
 from appliance.gateway.engine_client import EngineConnection
 from appliance.gateway.reply import Direct
 from appliance.protocol.chunks import ChatChoice, Delta
 from appliance.protocol.plain_text import read_plain
 
+# For the streams whose frames fit no pattern.
+_PATTERN_TRIES = 8
 _encode = msgspec.json.Encoder().encode
 
 
@@ -40,9 +43,12 @@ class TextRun:
         "_direct",
         "_output",
         "_owner",
+        "_patterns_prompt_tokens",
         "_prompt_tokens",
         "_socket",
         "_template",
+        "_tries",
+        "pattern",
     )
 
     def __init__(
@@ -58,7 +64,9 @@ class TextRun:
         self._socket: int | None = None
         # Of the last frame, until the owner has heard of it.
         self._at: float | None = None
-        self._prompt_tokens = self._output = 0
+        self._prompt_tokens = self._patterns_prompt_tokens = self._output = 0
+        self.pattern: patterns.compiled.Pattern | None = None
+        self._tries = _PATTERN_TRIES
 
     def resume(self) -> bool:
         """Whether it can take the next read. Nothing else may write to the client until `pause`."""
@@ -71,11 +79,13 @@ class TextRun:
 
     def pause(self) -> None:
         self.catch_up()
+        self._forget_pattern()
         socket, self._socket = self._socket, None
         if socket is not None:
             os.close(socket)
 
     def catch_up(self) -> None:
+        self._hear_pattern()
         at, self._at = self._at, None
         if at is not None:
             self._owner.note_text(self._prompt_tokens, self._output, at, None)
@@ -84,6 +94,7 @@ class TextRun:
         self._connection.leave_lane()
 
     def on_read(self, data: bytes, now: float) -> "TextRun | None":
+        self._hear_pattern()
         if not (batch := read_plain(data)):
             self._connection.on_read(data, now)
             return None
@@ -104,6 +115,11 @@ class TextRun:
         self._at, self._prompt_tokens = now, usage.prompt_tokens
         self._output = usage.completion_tokens
         self._chunk = b"%x\r\n%b\r\n" % (len(frames), frames)
+        if self._tries and template and self.pattern is None and self._connection.lane:
+            self._patterns_prompt_tokens = batch[0].usage.prompt_tokens
+            self.pattern = patterns.learn(data, self._socket, template)
+            self._tries -= self.pattern is None
+            self._connection.tell_lane()
         return self
 
     def write(self) -> None:
@@ -114,9 +130,22 @@ class TextRun:
         except OSError:
             sent = 0
         if sent < len(chunk):
-            assert self._direct is not None
-            self._direct.send_rest(chunk[sent:])
-            self._connection.leave_shortcut()
+            self.send_rest(chunk[sent:])
+
+    def send_rest(self, rest: bytes) -> None:
+        assert self._direct is not None
+        self._direct.send_rest(rest)
+        self._connection.leave_shortcut()
+
+    def _hear_pattern(self) -> None:
+        if (pattern := self.pattern) is not None and pattern.heard_at:
+            self._at, self._output, pattern.heard_at = pattern.heard_at, pattern.output, 0
+            self._prompt_tokens = self._patterns_prompt_tokens
+
+    def _forget_pattern(self) -> None:
+        pattern, self.pattern = self.pattern, None
+        if pattern is not None:
+            pattern.socket = -1
 
     def _word(self, texts: list[str]) -> bytes:
         texts = ["".join(texts)] if self._owner.joins_frames else texts

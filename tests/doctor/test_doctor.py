@@ -151,6 +151,14 @@ def test_an_exporter_that_lacks_a_gpu_or_fails(home, exporter):
     assert "answered 500" in said(home, "dcgm-exporter")
 
 
+def test_a_gateway_without_its_compiled_loop_is_a_warning(home, tmp_path, monkeypatch):
+    assert server_checks.compiled_beat().with_name("_beat.c").exists()
+    monkeypatch.setattr(server_checks, "compiled_beat", lambda: tmp_path / "loop.so")
+    assert said(home, "relay").startswith("warning")
+    (tmp_path / "loop.so").touch()
+    assert said(home, "relay").startswith("ok")
+
+
 def test_a_simulated_box_says_so(home, store):
     serve_sim_chat(home, store, 4)
     assert said(home, "gpus").startswith("ok: Simulated: 4 ×")

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import os
+import resource
 import socket
 import struct
 import weakref
@@ -350,6 +351,23 @@ def test_a_lent_socket_never_comes_to_mean_another_client():
     uvloop.run(run())
     for descriptor in lent:
         os.close(descriptor)
+
+
+def test_no_socket_is_lent_when_files_run_short(monkeypatch):
+    lent = []
+
+    async def app(scope, receive, send):
+        await send(START)
+        await send(piece(b"a"))
+        lent.append(scope[DIRECT].lend_socket())
+
+    async def talk(client):
+        client.send(GET)
+        await client.head()
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8, 8))
+    with_client(app, talk)
+    assert lent == [None]
 
 
 def held(release):

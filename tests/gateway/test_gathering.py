@@ -17,7 +17,7 @@ from appliance.billing.charges import Charge
 from appliance.gateway import messages
 from appliance.gateway.dialects.base import Intake
 from appliance.gateway.dialects.openai import OpenAiDialect
-from appliance.gateway.engine_client import ConnectionCut, Engines
+from appliance.gateway.engine_client import ConnectionCut, EngineConnection, Engines
 from appliance.gateway.errands import CapturedReply
 from appliance.gateway.exchange import Exchange, Post
 from appliance.gateway.gathering import Gatherer, interval_for, window_for
@@ -124,9 +124,20 @@ def test_an_ending_that_waits_for_others_holds_no_text(home, streams, patience):
     assert bool(last["delta"]) == (not patience)
 
 
+def test_the_body_of_a_refusal_is_not_taken_for_a_stream():
+    async def run():
+        connection = EngineConnection("engine")
+        connection.connection_made(Mock())
+        connection.listener, changed = Mock(), connection.change()
+        connection.data_received(b"HTTP/1.1 400 No\r\ncontent-length: 9\r\n\r\n{")
+        return connection.listener.called, changed.done(), connection.take()
+
+    assert uvloop.run(run()) == (False, True, b"{")
+
+
 def read_once(*sent, hangs_up=False):
     """The reader of each socket, after one beat. The first one fails."""
-    lane, readers = Lane(), [Mock(**{"on_read.return_value": None}) for _ in sent]
+    lane, readers = Lane(), [Mock(pattern=None, **{"on_read.return_value": None}) for _ in sent]
     readers[0].on_read.side_effect = [ValueError, None]
     with ExitStack() as stack:
         for data, reader in zip(sent, readers, strict=True):

@@ -22,6 +22,7 @@ from appliance.gateway.engine_client import EngineConnection
 from appliance.gateway.errands import CapturedReply
 from appliance.gateway.exchange import Exchange, Post
 from appliance.gateway.padded_relay import PaddedRelay
+from appliance.gateway.reply import Reply
 from appliance.host.memory import keep_giving_back
 from appliance.host.settings import PaddingSettings, Settings
 from appliance.protocol.errors import ENGINE_FAILED, ApiError
@@ -95,7 +96,7 @@ async def ended_exchange():
     order.request.configure_mock(endpoint=Endpoint.CHAT, prompt_count=1, n=1, padded=False)
     order.target.configure_mock(public_name="m", rollout_id=None)
     dialect = Mock(OpenAiDialect(Endpoint.CHAT), fail=AsyncMock())
-    reply = Mock(request_id="id", receive=receive, sent_headers={})
+    reply = Reply({}, receive, None)
     post = Post(desk, Mock(), Mock(), Mock(), Mock(), Settings())
     exchange = Exchange(order, dialect, reply, post, 0, 60)
     await exchange.run()

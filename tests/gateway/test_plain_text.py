@@ -154,7 +154,7 @@ def test_both_ways_give_the_same_bytes_counts_and_failure(reads, joins, room, ki
 
 
 def opened(*reads):
-    """The request's task takes the first frame, and the second opens the short way."""
+    """The first frame opens the short way."""
     return [chunk(frame(1, "a")), chunk(frame(2, "b")), *reads]
 
 
@@ -170,12 +170,12 @@ def test_a_chunk_of_another_length_than_it_states_is_not_taken(after):
 
 
 @pytest.mark.parametrize("room", [10**6, None], ids=["own socket", "through the server"])
-def test_text_after_the_first_tokens_takes_the_short_way(room):
+def test_text_after_the_first_token_takes_the_short_way(room):
     reads = opened(chunk(frame(3, "c")) + chunk(frame(4, "d")), chunk(frame(5, "e")))
     with patch.object(ChunkReader, "feed", autospec=True, side_effect=ChunkReader.feed) as feed:
         sent, counts, delivered, *_ = asyncio.run(relayed(reads, True, room, OpenAiDialect))
-    # The two that open it, and the end.
-    assert feed.call_count == 3
+    # The first, and the end.
+    assert feed.call_count == 2
     events = [json.loads(line[5:]) for line in sent.splitlines() if line.startswith(b"data:")]
     assert [event["choices"][0]["delta"]["content"] for event in events] == ["a", "b", "cd", "e"]
     assert (counts.prompt, counts.completion, delivered) == (7, 5, 5)

@@ -17,7 +17,17 @@ pytestmark = [
     pytest.mark.timeout(3600),
 ]
 
-_SOURCE = ("appliance", "tui", "tests", "models", "state", "systemd", "notebooks", "docs")
+_SOURCE = (
+    "appliance",
+    "tui",
+    "tests",
+    "models",
+    "state",
+    "systemd",
+    "notebooks",
+    "docs",
+    "scripts",
+)
 _FAULTS = {
     "no-gateway": ("gateway/worker.py", b"\nWorker.running = lambda self: 1 / 0\n"),
     "no-controller": ("controller/loops.py", b"\nstart_loops = lambda *_: 1 / 0\n"),

@@ -8,11 +8,13 @@ import sys
 import sysconfig
 import termios
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from tests.support import box as boxes
+from tests.support.compiler import CAN_COMPILE
 from tests.support.shared_data import ROOT
 from tests.support.waiting import wait_for
 
@@ -62,6 +64,21 @@ def test_it_carries_its_data_and_its_licence(scripts):
         assert shipped == {path.name for path in (ROOT / name).glob("[!._]*")} != set()
     [licence] = packages.glob("tokenbooth-*.dist-info/licenses/LICENSE")
     assert "Apache License" in licence.read_text()
+
+
+@pytest.mark.skipif(not CAN_COMPILE, reason="needs a C compiler and Python's headers")
+def test_it_carries_the_compiled_loop(scripts):
+    assert "Pattern" in run(
+        scripts / "python", "-c", "import appliance.gateway._beat as b; print(dir(b))"
+    )
+
+
+def test_without_a_compiler_it_is_built_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    [wheel] = tmp_path.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as files:
+        assert not [name for name in files.namelist() if name.endswith(".so")]
 
 
 def test_it_serves_a_request(served):

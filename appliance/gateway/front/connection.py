@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 from collections.abc import Awaitable
 from typing import Any, Protocol, cast
 
@@ -110,9 +111,14 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing() or self._transport.get_write_buffer_size():
             return None
         try:
-            return os.dup(self._transport.get_extra_info("socket").fileno())
+            copy = os.dup(self._transport.get_extra_info("socket").fileno())
         except OSError:
             return None
+        # The lowest free number is given, and new connections need the rest more than we do.
+        if copy > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            os.close(copy)
+            return None
+        return copy
 
     def move_on(self) -> None:
         """To the next request, if the one before has been both read and answered."""

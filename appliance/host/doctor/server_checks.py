@@ -78,7 +78,7 @@ def _open_files(patient: Patient) -> Iterator[Verdict]:
         limit = int(said) if said.isdigit() else 2**30
     else:
         _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    detail = f"A worker may open {limit:,} files, and a stream takes two."
+    detail = f"A worker may open {limit:,} files, and a stream needs two."
     fix = (
         "Set LimitNOFILE=524288 with `sudo systemctl edit tokenbooth-gateway@`, and restart."
         if patient.is_service
@@ -86,6 +86,21 @@ def _open_files(patient: Patient) -> Iterator[Verdict]:
     )
     verdict = failed if limit < _LEAST_FILES else warning
     yield ok(detail) if limit >= _AMPLE_FILES else verdict(detail, fix)
+
+
+def _relay(_: Patient) -> Iterator[Verdict]:
+    if compiled_beat().exists():
+        yield ok("The gateway's inner loop is compiled.")
+    else:
+        fix = (
+            "Run `sudo apt install build-essential python3-dev`. Then delete .venv in a clone, or "
+            "upgrade a service from a folder or a git+ URL."
+        )
+        yield warning("The gateway's inner loop is not compiled, so tokens cost more CPU.", fix)
+
+
+def compiled_beat() -> Path:
+    return Path(__file__).parents[2] / "gateway/_beat.abi3.so"
 
 
 def _ports(patient: Patient) -> Iterator[Verdict]:
@@ -148,6 +163,7 @@ CHECKS: dict[str, Callable[[Patient], Iterator[Verdict]]] = {
     "disk": _disk,
     "shared memory": _shared_memory,
     "open files": _open_files,
+    "relay": _relay,
     "ports": _ports,
     "clock": _clock,
 }
