@@ -29,11 +29,11 @@ def learn(data: bytes, socket: int, template: bytes) -> "compiled.Pattern | None
     if (found := _FIRST_CHUNK.match(data)) is None:
         return None
     # Decoding other values shows that the gaps are the fields that they seem to be.
-    probe = b"%b\\u0007%b2%b987654321987%b" % (pieces := found.groups())
+    probe = b"%b\\u0007%b2%b987654321987%b" % found.groups()
     if (decoded := read_plain(b"%x\r\n%b\r\n" % (len(probe), probe))) is None:
         return None
     text, output = decoded[0].choices[0].delta.content, decoded[0].usage.completion_tokens
     if (text, output) != ("\a", 987654321987):
         return None
     opening, _, closing = (template % b'"\0"').partition(b"\0")
-    return compiled.Pattern(socket, *pieces, opening, closing)
+    return compiled.Pattern(socket, found[1], found[2], found[3], found[4], opening, closing)
