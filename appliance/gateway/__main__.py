@@ -105,7 +105,7 @@ def main(root: str, chosen_port: str | None = None) -> int:
             if not desk.stdout.readline():
                 return 1
             files = CertificateFiles.of(home, network)
-            private = home.sockets / f"h2-{desk_id}"
+            private = home.sockets / f"gr-{desk_id}"
             server = Server(settings, listeners, private, files, desk, take_over)
             try:
                 server.serve(target_loader=load_app, wrap_loader=False)

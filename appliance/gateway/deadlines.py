@@ -88,6 +88,7 @@ class Deadlines:
 
         def looked(look: asyncio.Task[bool]) -> None:
             self._looking = False
+            self._relay.catch_up()
             if look.cancelled() or look.result() or self._relay.heard_at != heard_at:
                 self._relay.heard_at = time.monotonic()
             else:

@@ -56,7 +56,7 @@ class TrustedProxies:
         try:
             address = ipaddress.ip_address(peer)
         except ValueError:
-            # HTTP/2, as the front passes it on.
+            # What the front has passed on to Granian.
             return False
         address = getattr(address, "ipv4_mapped", None) or address
         return any(address in network for network in self._networks)
@@ -148,8 +148,11 @@ class Doorway:
         if self._front:
             self._front.stop_accepting()
         stop_accepting(self._cues.listener_inodes)
-        while not self._is_done():  # noqa: ASYNC110
+        while not self._is_done():
             await asyncio.sleep(0.25)
+            if self._front and not self._replaced:
+                # A stop. Granian tells of it only once its own connections have ended.
+                self._front.close_connections()
         os.kill(os.getpid(), signal.SIGTERM)
 
     def _is_done(self) -> bool:

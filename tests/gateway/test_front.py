@@ -2,17 +2,22 @@
 
 import asyncio
 import gc
+import http.client
 import json
 import os
 import resource
+import signal
 import socket
 import struct
 import weakref
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 import uvloop
 
+from appliance.benchmark import client as load_client
+from appliance.benchmark.scratch import MODEL, scratch_gateway
+from appliance.benchmark.servers import mock_engine
 from appliance.gateway.front import front as fronts
 from appliance.gateway.front.front import Front
 from appliance.gateway.reply import DIRECT, is_sent
@@ -78,7 +83,7 @@ class Client:
 
 
 @asynccontextmanager
-async def serving(app, http2_socket="nowhere"):
+async def serving(app, granian_socket="nowhere"):
     clients = []
 
     async def connect():
@@ -86,7 +91,7 @@ async def serving(app, http2_socket="nowhere"):
         return clients[-1]
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        front = Front(listener, http2_socket)
+        front = Front(listener, granian_socket)
         await front.open(app)
         async with asyncio.timeout(60):
             yield front, connect
@@ -140,6 +145,7 @@ UNREADABLE = {
     "length and chunks": (b"POST / HTTP/1.1\r\ncontent-length: 5\r\n" + CHUNKED + b"\r\n", 400),
     "bad chunk": (b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\nzz\r\n", 400),
     "space before colon": (post(b"", b"a : b"), 400),
+    "1.0 in chunks": (b"POST / HTTP/1.0\r\n" + CHUNKED + b"\r\n", 400),
     "version": (b"GET / HTTP/2.0\r\n\r\n", 400),
     "many headers": (post(b"", *[b"a: b"] * 100), 431),
     "large header": (post(b"", b"a: " + b"b" * 420_000), 431),
@@ -152,14 +158,11 @@ def test_what_is_not_http_is_refused_after_the_answers_that_are_owed(fault):
     sent, status = UNREADABLE[fault]
 
     async def talk(client):
-        client.send(GET)
+        client.send(GET + sent * (status != 431))
+        assert (await client.answer())[0] == 200
         if status == 431:
             # It is the bytes after the last whole request that are counted.
-            assert (await client.answer())[0] == 200
             client.send(sent)
-        else:
-            client.send(sent)
-            assert (await client.answer())[0] == 200
         return await client.answer(), await client.is_closed()
 
     (got, said), closed = with_client(echo, talk)
@@ -416,6 +419,30 @@ def test_at_the_limit_an_idle_connection_gives_way_and_a_working_one_does_not(mo
     uvloop.run(run())
 
 
+def test_connections_that_wait_are_accepted_many_at_a_time():
+    async def run():
+        async with serving(echo) as (front, _):
+            with ExitStack() as stack:
+                for _ in range(50):
+                    stack.enter_context(socket.create_connection(front.server))
+                turns = 0
+                while len(front._connections) < 50:
+                    await asyncio.sleep(0)
+                    turns += 1
+                return turns
+
+    assert uvloop.run(run()) < 10
+
+
+def test_a_listener_that_a_predecessor_shares_never_blocks():
+    with socket.create_server(("127.0.0.1", 0)) as theirs:
+        theirs.setblocking(False)
+        with socket.socket(fileno=os.dup(theirs.fileno())) as inherited:
+            Front(inherited, "nowhere")
+            inherited.dup().close()
+            assert not os.get_blocking(theirs.fileno())
+
+
 def test_closing_waits_for_the_answers_that_have_begun():
     async def run():
         release = asyncio.Event()
@@ -453,6 +480,48 @@ def test_http2_is_passed_on_whole_in_both_directions(home):
             return await client.reader.read()
 
     assert uvloop.run(run()) == sent
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        ("GET /health/live?name=é HTTP/1.1\r\nhost: x\r\n\r\n".encode(), 200),
+        (b"GET http://my_gateway/health/live HTTP/1.1\r\nhost: x\r\n\r\n", 200),
+        (b"GET /health/live HTTP/1.1\nhost: x\n\n", 200),
+        (b"GET /health/live HTTP/1.1\r\ncontent-length: 0\r\ncontent-length: 0\r\n\r\n", 200),
+        (b"BREW /health/live HTTP/1.1\r\nhost: x\r\n\r\n", 405),
+        (b"GET /health/live HTTP/1.1\r\na : b\r\n\r\n", 400),
+    ],
+    ids=["UTF-8", "underscore", "LF", "length twice", "method", "nonsense"],
+)
+def test_a_box_leaves_what_llhttp_refuses_to_granian(box, sent, status):
+    with socket.create_connection(("127.0.0.1", box.port), timeout=60) as connection:
+        statuses = []
+        for request in (b"GET /health/live HTTP/1.1\r\n\r\n", sent):
+            connection.sendall(request)
+            answer = http.client.HTTPResponse(connection)
+            answer.begin()
+            answer.read()
+            statuses.append(answer.status)
+    assert statuses == [200, status]
+
+
+@pytest.mark.slow
+def test_at_a_stop_an_idle_connection_is_closed_while_granian_still_has_one(tmp_path, home):
+    with (
+        mock_engine(home.sockets) as engine,
+        scratch_gateway(tmp_path / "gateway", engine.socket, "drain_seconds = 3600") as gateway,
+        socket.create_connection(("127.0.0.1", gateway.port), timeout=20) as idle,
+        socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as piped,
+    ):
+        said = [{"role": "user", "content": "Hi"}]
+        body = {"model": MODEL, "messages": said, "stream": True, "max_tokens": 9999}
+        piped.sendall(load_client.post("/v1/chat/completions?é", gateway.key, body))
+        assert piped.recv(12) == b"HTTP/1.1 200"
+        idle.sendall(b"HEAD /health/live HTTP/1.1\r\n\r\n")
+        assert idle.recv(4096).startswith(b"HTTP/1.1 200")
+        os.kill(gateway.pid, signal.SIGTERM)
+        assert idle.recv(1) == b""
 
 
 def test_a_box_answers_http2_without_tls(box):

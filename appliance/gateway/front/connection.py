@@ -7,9 +7,9 @@ import resource
 from collections.abc import Awaitable
 from typing import Any, Protocol, cast
 
-from appliance.gateway.front import heads, http2
+from appliance.gateway.front import heads, piping
 from appliance.gateway.front.call import Call
-from appliance.gateway.front.reader import Reader, Unreadable
+from appliance.gateway.front.reader import NOT_HTTP, Reader, Unreadable
 from appliance.gateway.headers import id_headers
 from appliance.gateway.reply import DIRECT, SENT
 from appliance.gateway.request_ids import new_request_id
@@ -30,7 +30,7 @@ class Keeper(Protocol):
     """What a connection needs of the front."""
 
     app: App
-    http2_socket: str
+    granian_socket: str
     loop: asyncio.AbstractEventLoop
     server: tuple[str, int]
     tasks: dict[object, asyncio.Task[None]]
@@ -46,9 +46,9 @@ class Connection(asyncio.Protocol):
         "__weakref__",
         "_call",
         "_has_room",
+        "_head",
         "_is_last",
         "_keeper",
-        "_opening",
         "_reader",
         "_reads",
         "_transport",
@@ -57,8 +57,8 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        # Until it is known not to be HTTP/2.
-        self._opening: bytes | None = b""
+        # All that has come of the next request, until its head is whole. None: that is not known.
+        self._head: bytearray | None = bytearray()
         self._call: Call | None = None
         # Set while the client is behind with its reading.
         self._has_room: asyncio.Event | None = None
@@ -73,18 +73,18 @@ class Connection(asyncio.Protocol):
         self._keeper.joined(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._opening is not None:
-            data = self._opening = self._opening + data
-            if data.startswith(http2.PREFACE):
-                self._hand_to_granian(data)
-                return
-            if http2.PREFACE.startswith(data):
-                return
-            self._opening = None
+        if self._head is not None:
+            self._head += data
         try:
             self._reader.feed(data)
         except Unreadable as error:
+            if error.args == NOT_HTTP and self._head and not (self._reader.calls or self._has_room):
+                # HTTP/2, or a spelling that llhttp is stricter about, such as UTF-8 in a query.
+                self._hand_to_granian(bytes(self._head))
+                return
             self._unreadable = error.args[0], Fault("invalid_value", error.args[1])
+        if self._reader.calls:
+            self._head = None
         self.move_on()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -130,6 +130,7 @@ class Connection(asyncio.Protocol):
                 self._transport.close()
                 return
             call = self._call = None
+            self._head = None if calls or self._reader.is_in_message else bytearray()
             self._keeper.waits(self)
         if call is None and calls and self._has_room is None:
             call = self._call = calls.popleft()
@@ -181,9 +182,9 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
     def _hand_to_granian(self, data: bytes) -> None:
-        tasks, path = self._keeper.tasks, self._keeper.http2_socket
+        tasks, path = self._keeper.tasks, self._keeper.granian_socket
         self.connection_lost(None)
-        task = tasks[self] = http2.pipe(self._transport, data, path)
+        task = tasks[self] = piping.pipe(self._transport, data, path)
         task.add_done_callback(lambda _: tasks.pop(self))
 
     def _wake_writer(self) -> None:

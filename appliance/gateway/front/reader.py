@@ -14,7 +14,7 @@ _MOST_HEAD_BYTES, _MOST_HEADERS = 408 * 1024, 100
 # Of requests that a client sends before it has its answers.
 _MOST_AHEAD = 128
 _FRAMING = (b"content-length", b"transfer-encoding")
-_NOT_HTTP = 400, "This is not a valid HTTP/1.1 request. If it was TLS: this port has none."
+NOT_HTTP = 400, "This is not valid HTTP/1.1. Check the request's line, headers and framing."
 _TOO_LARGE = 431, f"Send at most {_MOST_HEADERS} headers, and {_MOST_HEAD_BYTES} bytes of them."
 _TOO_FAR_AHEAD = 400, f"Send at most {_MOST_AHEAD} requests ahead on one connection."
 
@@ -34,6 +34,7 @@ class Reader:
         "_target",
         "_wire",
         "calls",
+        "is_in_message",
     )
 
     def __init__(self, wire: Wire, shared: dict[str, Any]) -> None:
@@ -47,6 +48,7 @@ class Reader:
         self._call: Call | None = None
         # Those whose head has come, and which nobody has taken yet.
         self.calls: deque[Call] = deque()
+        self.is_in_message = False
 
     def feed(self, data: bytes) -> None:
         """Raises `Unreadable`."""
@@ -56,7 +58,7 @@ class Reader:
                 data = self._feed_up_to_upgrade(data)
         except httptools.HttpParserError as error:
             cause = error.__context__
-            raise Unreadable(*cause.args if isinstance(cause, Unreadable) else _NOT_HTTP) from None
+            raise Unreadable(*cause.args if isinstance(cause, Unreadable) else NOT_HTTP) from None
         # The parser gathers a header, or a trailer, before it shows any of it.
         if self._since_progress > _MOST_HEAD_BYTES:
             raise Unreadable(*_TOO_LARGE)
@@ -81,6 +83,9 @@ class Reader:
             return data[upgrade.args[0] :]
         return b""
 
+    def on_message_begin(self) -> None:
+        self.is_in_message = True
+
     def on_url(self, piece: bytes) -> None:
         if self._call is None:
             self._target += piece
@@ -100,8 +105,9 @@ class Reader:
         if self._size + len(target) > _MOST_HEAD_BYTES:
             raise Unreadable(*_TOO_LARGE)
         self._target, self._headers, self._size, self._since_progress = b"", [], 0, 0
-        if (version := parser.get_http_version()) not in ("1.1", "1.0"):
-            raise Unreadable(*_NOT_HTTP)
+        version, named = parser.get_http_version(), dict(headers)
+        if version != "1.1" and (version != "1.0" or b"transfer-encoding" in named):
+            raise Unreadable(*NOT_HTTP)
         if len(self.calls) >= _MOST_AHEAD:
             raise Unreadable(*_TOO_FAR_AHEAD)
         if target[:1] == b"/" and b"#" not in target:
@@ -121,8 +127,8 @@ class Reader:
             "state": {},
         }
         call = self._call = Call(self._wire, scope, keeps_alive=parser.should_keep_alive())
-        expected = dict(headers).get(b"expect", b"")
-        call.awaits_continue = expected.lower() == b"100-continue" and version == "1.1"
+        if b"expect" in named:
+            call.awaits_continue = named[b"expect"].lower() == b"100-continue" and version == "1.1"
         self.calls.append(call)
 
     def on_body(self, piece: bytes) -> None:
@@ -134,4 +140,4 @@ class Reader:
         assert self._call is not None
         if not self._parser.should_upgrade():
             self._call.end_body()
-            self._call, self._since_progress = None, 0
+            self._call, self._since_progress, self.is_in_message = None, 0, False

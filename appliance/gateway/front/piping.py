@@ -1,10 +1,8 @@
-"""Carries a connection that opens in HTTP/2 to this worker's Granian, byte for byte."""
+"""Carries the rest of a connection to this worker's Granian, byte for byte."""
 
 import asyncio
 from contextlib import suppress
 from typing import cast
-
-PREFACE = b"PRI * HTTP/2.0\r\n"
 
 
 class _End(asyncio.Protocol):
