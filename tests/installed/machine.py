@@ -65,6 +65,8 @@ class Machine:
         """None if it boots here."""
         if os.geteuid():
             return "it needs root"
+        if Path(sys.executable).is_relative_to("/tmp"):
+            return "its /tmp is empty, so it needs a clone that lies elsewhere"
         if missing := [name for name in _PROGRAMS if not shutil.which(name)]:
             return f"it needs {', '.join(missing)}"
         try:
